@@ -1,0 +1,96 @@
+#include "ffi/handlers/call.h"
+#include "ffi/handlers/handlers.h"
+#include "ffi/runtime/team.h"
+#include "xla/ffi/api/collectives_c_api.h"
+
+namespace jax_ext {
+namespace {
+
+// XLA's C++ wrapper insists on one minor version. The C structs carry their size and work on all.
+struct Collectives {
+  using CExtension = XLA_FFI_Collectives_Extension;
+  using Type = Collectives;
+
+  static constexpr auto kName = "Collectives";
+  static constexpr int32_t kExtensionType = XLA_FFI_Extension_Collectives;
+  static constexpr int32_t kMajorVersion = 0, kMinorVersion = 1;
+  static bool Support(int32_t major, int32_t) { return major == kMajorVersion; }
+  static Type Create(const XLA_FFI_Api* api, const CExtension* extension) {
+    return {api, extension};
+  }
+
+  // Calls one of the extension's functions on the call's replica groups.
+  template <typename Args>
+  Args Invoke(XLA_FFI_Error* (*function)(const CExtension*, Args*), const Call& call) const {
+    auto ids = call.Words("groups");
+    auto size = call.Attribute<int64_t>("group_size");
+    if (size < 1 || ids.size() % size != 0) Fail("the stored groups are not of size ", size);
+    std::vector<XLA_FFI_ReplicaGroup> groups;
+    for (size_t at = 0; at < ids.size(); at += size) groups.push_back({&ids[at], size_t(size)});
+    Args args{};
+    args.struct_size = sizeof(Args);
+    args.group_mode = XLA_FFI_GROUP_FLATTENED_ID;
+    args.groups = groups.data();
+    args.num_groups = groups.size();
+    if (XLA_FFI_Error* error = function(extension, &args)) {
+      std::string message = ffi::internal::GetErrorMessage(api, error);
+      ffi::internal::DestroyError(api, error);
+      Fail("XLA could not provide a communicator: ", message);
+    }
+    return args;
+  }
+
+  const XLA_FFI_Api* api;
+  const CExtension* extension;
+};
+
+std::shared_ptr<Team> GetTeam(const Call& call, const Device& device, Collectives xla) {
+  auto comm = xla.Invoke(xla.extension->get_communicator, call).communicator;
+  return Team::Get(device, reinterpret_cast<nccl::Comm>(comm),
+                   call.Attribute<int64_t>("nccl_version"));
+}
+
+void Prepare(const Call& call, int32_t ordinal, Collectives xla) {
+  call.Load(Device::Get(ordinal));
+  xla.Invoke(xla.extension->request_communicator, call);
+}
+
+// Creates the team before any of the program's kernels can be waiting for a peer.
+void Initialize(const Call& call, int32_t ordinal, Collectives xla) {
+  Device& device = Device::Get(ordinal);
+  Device::Scope scope(device);
+  GetTeam(call, device, xla);
+}
+
+void Execute(const Call& call, int32_t ordinal, Collectives xla, cuda::Stream stream) {
+  Device& device = Device::Get(ordinal);
+  Device::Scope scope(device);
+  GetTeam(call, device, xla)
+      ->Run(call.Attribute<int64_t>("fingerprint"), stream,
+            [&](Peers& peers) { call.Launch(device, stream, &peers); });
+}
+
+template <ffi::ExecutionStage kStage>
+auto BindCollective() {
+  return BindCall<kStage>()
+      .template Ctx<ffi::DeviceOrdinal>()
+      .template Ctx<ffi::Extension<Collectives>>();
+}
+
+constexpr auto kPrepare = Handle<Prepare, int32_t, Collectives>;
+constexpr auto kInitialize = Handle<Initialize, int32_t, Collectives>;
+constexpr auto kExecute = Handle<Execute, int32_t, Collectives, cuda::Stream>;
+
+}  // namespace
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(JaxExtCollectivePrepare, kPrepare,
+                              BindCollective<ffi::ExecutionStage::kPrepare>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(JaxExtCollectiveInitialize, kInitialize,
+                              BindCollective<ffi::ExecutionStage::kInitialize>());
+
+// Not for command buffers: a replay would keep a peer's address after that peer's buffer moved.
+XLA_FFI_DEFINE_HANDLER_SYMBOL(
+    JaxExtCollectiveExecute, kExecute,
+    BindCollective<ffi::ExecutionStage::kExecute>().Ctx<ffi::PlatformStream<cuda::Stream>>());
+
+}  // namespace jax_ext

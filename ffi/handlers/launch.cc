@@ -1,0 +1,33 @@
+#include "ffi/handlers/call.h"
+#include "ffi/handlers/handlers.h"
+
+namespace jax_ext {
+namespace {
+
+// Loading is done before anything runs: a load while a peer's kernel spins can deadlock.
+void Prepare(const Call& call, int32_t ordinal) { call.Load(Device::Get(ordinal)); }
+
+void Execute(const Call& call, int32_t ordinal, cuda::Stream stream) {
+  Device& device = Device::Get(ordinal);
+  Device::Scope scope(device);
+  call.Launch(device, stream, nullptr);
+}
+
+constexpr auto kPrepare = Handle<Prepare, int32_t>;
+constexpr auto kExecute = Handle<Execute, int32_t, cuda::Stream>;
+
+}  // namespace
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(JaxExtLaunchPrepare, kPrepare,
+                              BindCall<ffi::ExecutionStage::kPrepare>().Ctx<ffi::DeviceOrdinal>(),
+                              {ffi::Traits::kCmdBufferCompatible});
+
+// Tensor maps are passed by value, so a captured launch depends only on its buffers' addresses,
+// and XLA captures again when those change.
+XLA_FFI_DEFINE_HANDLER_SYMBOL(JaxExtLaunchExecute, kExecute,
+                              BindCall<ffi::ExecutionStage::kExecute>()
+                                  .Ctx<ffi::DeviceOrdinal>()
+                                  .Ctx<ffi::PlatformStream<cuda::Stream>>(),
+                              {ffi::Traits::kCmdBufferCompatible});
+
+}  // namespace jax_ext

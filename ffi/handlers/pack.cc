@@ -1,0 +1,57 @@
+#include <algorithm>
+#include <cstring>
+
+#include "ffi/handlers/call.h"
+#include "ffi/handlers/handlers.h"
+
+namespace jax_ext {
+namespace {
+
+// Stands in for the driver: the descriptor holds the address and the fields as they arrived.
+void EncodeReadably(const TensorMapFields& fields, void* address, void* descriptor) {
+  struct Readable {
+    void* address;
+    uint64_t dims[kMaxTensorRank], byte_strides[kMaxTensorRank - 1];
+    uint16_t box[kMaxTensorRank], element_strides[kMaxTensorRank];
+    uint16_t data_type, rank, interleave, swizzle, l2_promotion, fill;
+  } readable{};
+  static_assert(sizeof readable <= kTensorMapBytes);
+  readable.address = address;
+  std::ranges::copy(fields.dims, readable.dims);
+  std::ranges::copy(fields.byte_strides, readable.byte_strides);
+  std::ranges::copy(fields.box, readable.box);
+  std::ranges::copy(fields.element_strides, readable.element_strides);
+  readable.data_type = fields.data_type;
+  readable.rank = fields.rank;
+  readable.interleave = fields.interleave;
+  readable.swizzle = fields.swizzle;
+  readable.l2_promotion = fields.l2_promotion;
+  readable.fill = fields.fill;
+  std::memcpy(descriptor, &readable, sizeof readable);
+}
+
+// The last result gets one row a parameter, padded with zeros.
+void Execute(const Call& call, ffi::RemainingRets results) {
+  PackedParameters parameters = call.Pack(EncodeReadably, nullptr);
+  auto rows = results.get<ffi::BufferR2<ffi::U8>>(results.size() - 1);
+  if (rows.has_error()) Fail("the last result: ", rows.error().message());
+  auto shape = (*rows)->dimensions();
+  if (size_t(shape[0]) != parameters.count()) Fail("the last result needs one row a parameter");
+  std::memset((*rows)->typed_data(), 0, (*rows)->size_bytes());
+  for (size_t i = 0; i < parameters.count(); ++i) {
+    if (parameters[i].size() > size_t(shape[1])) Fail("parameter ", i, " is wider than a row");
+    std::memcpy((*rows)->typed_data() + i * shape[1], parameters[i].data(), parameters[i].size());
+  }
+}
+
+ffi::Error HandleExecute(ffi::RemainingArgs operands, ffi::RemainingRets results,
+                         ffi::Dictionary attributes) {
+  return Handle<Execute>(operands, results, attributes, results);
+}
+
+}  // namespace
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(JaxExtPackExecute, HandleExecute,
+                              BindCall<ffi::ExecutionStage::kExecute>());
+
+}  // namespace jax_ext

@@ -1,0 +1,104 @@
+#include "ffi/runtime/device.h"
+
+#include <algorithm>
+
+namespace jax_ext {
+
+using cuda::Check;
+using cuda::driver;
+
+LoadedKernel::LoadedKernel(const KernelImage& image, int device_shared_bytes) {
+  cuda::Module module;
+  // The attribute's bytes have no particular alignment; the copy has an ELF file's.
+  Check(driver().load_module, &module, std::string(image.cubin).c_str());
+  Check(driver().get_function, &function_, module, std::string(image.symbol).c_str());
+  int static_bytes;
+  Check(driver().function_attribute, &max_threads_, cuda::kFunctionMaxThreads, function_);
+  Check(driver().function_attribute, &static_bytes, cuda::kFunctionStaticSharedBytes, function_);
+  max_dynamic_shared_bytes_ = device_shared_bytes - static_bytes;
+  Check(driver().set_function_attribute, function_, cuda::kFunctionMaxDynamicSharedBytes,
+        max_dynamic_shared_bytes_);
+}
+
+void LoadedKernel::CheckFits(const LaunchShape& shape) const {
+  unsigned threads = shape.block[0] * shape.block[1] * shape.block[2];
+  if (threads > unsigned(max_threads_)) {
+    Fail("block has ", threads, " threads, but the kernel's registers and __launch_bounds__ allow ",
+         max_threads_, "; use a smaller block");
+  }
+  if (shape.shared_bytes > unsigned(max_dynamic_shared_bytes_)) {
+    Fail("shared_memory is ", shape.shared_bytes, " bytes, but this GPU has ",
+         max_dynamic_shared_bytes_, " beside the kernel's static shared memory; ask for less");
+  }
+}
+
+void LoadedKernel::Launch(const LaunchShape& shape, PackedParameters& parameters,
+                          cuda::Stream stream) const {
+  cuda::LaunchAttribute cluster{cuda::kLaunchClusterDimension, {}};
+  std::ranges::copy(shape.cluster, cluster.value);
+  bool clustered = shape.cluster != std::array{1u, 1u, 1u};
+  cuda::LaunchConfig config{{}, {}, shape.shared_bytes, stream, &cluster, clustered ? 1u : 0u};
+  std::ranges::copy(shape.grid, config.grid);
+  std::ranges::copy(shape.block, config.block);
+  Check(driver().launch, &config, function_, parameters.Addresses().data(), nullptr);
+}
+
+Device::Scope::Scope(const Device& device) { Check(driver().push_context, device.context_); }
+
+Device::Scope::~Scope() {
+  cuda::Context popped;
+  driver().pop_context(&popped);
+}
+
+Device& Device::Get(int ordinal) {
+  static std::mutex mutex;
+  // Never destroyed: XLA's threads may still launch while the process exits.
+  static auto& devices = *new std::map<int, Device>;
+  std::lock_guard lock(mutex);
+  return devices.try_emplace(ordinal, ordinal).first->second;
+}
+
+Device::Device(int ordinal) {
+  Check(driver().device_get, &device_, ordinal);
+  Check(driver().retain_context, &context_, device_);
+}
+
+int Device::Attribute(int attribute) const {
+  int value;
+  Check(driver().device_attribute, &value, attribute, device_);
+  return value;
+}
+
+void Device::CheckCanRun(const KernelImage& image) const {
+  constexpr int kOldestDriver = 13000;
+  int version;
+  Check(driver().version, &version);
+  if (version < kOldestDriver) {
+    Fail("the NVIDIA driver supports CUDA ", version / 1000, ".", version % 1000 / 10,
+         ", but jax_ext needs CUDA 13; install driver 580 or later");
+  }
+  int major = Attribute(cuda::kDeviceCapabilityMajor);
+  int minor = Attribute(cuda::kDeviceCapabilityMinor);
+  if (major != image.capability / 10 || minor < image.capability % 10) {
+    Fail("the kernel was built for sm_", image.capability, ", but this GPU is sm_", major, minor,
+         "; lower the program again on this machine");
+  }
+}
+
+const LoadedKernel& Device::Load(const KernelImage& image) {
+  std::lock_guard lock(mutex_);
+  if (auto found = kernels_.find(image.digest); found != kernels_.end()) return found->second;
+  CheckCanRun(image);
+  Scope scope(*this);
+  int shared_bytes = Attribute(cuda::kDeviceMaxSharedBytes);
+  return kernels_.try_emplace(std::string(image.digest), image, shared_bytes).first->second;
+}
+
+void EncodeWithDriver(const TensorMapFields& fields, void* address, void* descriptor) {
+  Check(driver().encode_tiled, descriptor, fields.data_type, fields.rank, address,
+        fields.dims.data(), fields.byte_strides.data(), fields.box.data(),
+        fields.element_strides.data(), fields.interleave, fields.swizzle, fields.l2_promotion,
+        fields.fill);
+}
+
+}  // namespace jax_ext

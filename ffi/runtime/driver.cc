@@ -1,0 +1,22 @@
+#include "ffi/runtime/driver.h"
+
+namespace jax_ext::cuda {
+
+const Driver& driver() {
+  static const Driver loaded = [] {
+    void* library = dlopen("libcuda.so.1", RTLD_NOW);
+    if (!library) Fail("cannot open the NVIDIA driver: ", dlerror());
+    return Driver{library};
+  }();
+  return loaded;
+}
+
+void FailCall(const char* call, Result result) {
+  const char *name = nullptr, *text = nullptr;
+  if (driver().error_name(result, &name) || driver().error_string(result, &text)) {
+    Fail(call, " failed with code ", result);
+  }
+  Fail(call, " failed with ", name, " (", text, ")");
+}
+
+}  // namespace jax_ext::cuda

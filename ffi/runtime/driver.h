@@ -1,0 +1,81 @@
+// The part of the CUDA driver's ABI that we call. It is declared here so that the build needs no
+// toolkit; ffi/tests/abi_check.cc holds it to cuda.h.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "ffi/runtime/library.h"
+
+namespace jax_ext::cuda {
+
+using Result = int;
+using Context = struct OpaqueContext*;
+using Event = struct OpaqueEvent*;
+using Function = struct OpaqueFunction*;
+using Module = struct OpaqueModule*;
+using Stream = struct OpaqueStream*;
+
+constexpr int kDeviceClockKilohertz = 13;
+constexpr int kDeviceCapabilityMajor = 75;
+constexpr int kDeviceCapabilityMinor = 76;
+constexpr int kDeviceMaxSharedBytes = 97;
+constexpr int kFunctionMaxThreads = 0;
+constexpr int kFunctionStaticSharedBytes = 1;
+constexpr int kFunctionMaxDynamicSharedBytes = 8;
+constexpr int kLaunchClusterDimension = 4;
+constexpr int kPointerBufferId = 7;
+constexpr unsigned kEventWithoutTiming = 2;
+
+struct LaunchAttribute {
+  int id;
+  alignas(8) unsigned value[16];
+};
+
+struct LaunchConfig {
+  unsigned grid[3], block[3], shared_bytes;
+  Stream stream;
+  LaunchAttribute* attributes;
+  unsigned attribute_count;
+};
+
+struct Driver {
+  template <typename... Args>
+  using Call = LibraryFunction<Result(Args...)>;
+
+  void* library;
+  Call<int*> version{library, "cuDriverGetVersion"};
+  Call<Result, const char**> error_name{library, "cuGetErrorName"};
+  Call<Result, const char**> error_string{library, "cuGetErrorString"};
+  Call<int*, int> device_get{library, "cuDeviceGet"};
+  Call<int*, int, int> device_attribute{library, "cuDeviceGetAttribute"};
+  Call<Context*, int> retain_context{library, "cuDevicePrimaryCtxRetain"};
+  Call<Context> push_context{library, "cuCtxPushCurrent_v2"};
+  Call<Context*> pop_context{library, "cuCtxPopCurrent_v2"};
+  Call<Module*, const void*> load_module{library, "cuModuleLoadData"};
+  Call<Function*, Module, const char*> get_function{library, "cuModuleGetFunction"};
+  Call<int*, int, Function> function_attribute{library, "cuFuncGetAttribute"};
+  Call<Function, int, int> set_function_attribute{library, "cuFuncSetAttribute"};
+  Call<const LaunchConfig*, Function, void**, void**> launch{library, "cuLaunchKernelEx"};
+  Call<void**, size_t*, void*> address_range{library, "cuMemGetAddressRange_v2"};
+  Call<void*, int, void*> pointer_attribute{library, "cuPointerGetAttribute"};
+  Call<Event*, unsigned> create_event{library, "cuEventCreate"};
+  Call<Event, Stream> record_event{library, "cuEventRecord"};
+  Call<Event> synchronize_event{library, "cuEventSynchronize"};
+  Call<Event> destroy_event{library, "cuEventDestroy_v2"};
+  Call<Stream, Event, unsigned> wait_event{library, "cuStreamWaitEvent"};
+  Call<void*, int, uint32_t, void*, const uint64_t*, const uint64_t*, const uint32_t*,
+       const uint32_t*, int, int, int, int>
+      encode_tiled{library, "cuTensorMapEncodeTiled"};
+};
+
+const Driver& driver();
+
+[[noreturn]] void FailCall(const char* call, Result result);
+
+template <typename... Parameters, typename... Args>
+void Check(const Driver::Call<Parameters...>& call, Args... args) {
+  if (Result result = call(args...)) FailCall(call.name(), result);
+}
+
+}  // namespace jax_ext::cuda

@@ -1,0 +1,35 @@
+#include "ffi/runtime/nccl.h"
+
+#include <thread>
+
+namespace jax_ext::nccl {
+namespace {
+
+void* FindLoadedLibrary() { return dlopen("libnccl.so.2", RTLD_NOW | RTLD_NOLOAD); }
+
+}  // namespace
+
+const Api& api() {
+  static const Api loaded = [] {
+    void* library = FindLoadedLibrary();
+    if (!library) Fail("JAX has not loaded NCCL; install jax_ext's cuda13 extra");
+    return Api{library};
+  }();
+  return loaded;
+}
+
+int LoadedVersion() {
+  int version = 0;
+  if (FindLoadedLibrary()) api().version(&version);
+  return version;
+}
+
+void Finish(Comm comm, const char* call, Result result) {
+  while (result == kInProgress) {
+    std::this_thread::yield();
+    if (Result failure = api().async_error(comm, &result)) result = failure;
+  }
+  if (result) Fail(call, " failed: ", api().error_string(result), ". ", api().last_error(comm));
+}
+
+}  // namespace jax_ext::nccl
