@@ -1,0 +1,99 @@
+"""jax_ext.matmul and its gradients beside XLA and Pallas, in bfloat16."""
+
+import argparse
+import functools
+import itertools
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import timing
+from jax.experimental.pallas.ops.gpu import hopper_matmul_mgpu as pallas
+
+import jax_ext
+
+type Product = Callable[[jax.Array, jax.Array], jax.Array]
+
+# M, N and K, and the least speed relative to XLA's.
+TARGETS = {
+    (4096, 4096, 4096): 0.97,
+    (8192, 8192, 8192): 0.97,
+    (4096, 14336, 4096): 0.97,
+    (16, 14336, 4096): 0.95,
+    (16, 4096, 14336): 0.95,
+    (1000, 3000, 5000): 0.85,
+}
+
+
+def gradient(product: Product, which: int) -> Callable[..., jax.Array]:
+    return lambda a, b, g: jax.vjp(product, a, b)[1](g)[which]
+
+
+def pallas_candidates() -> dict[str, Callable[..., jax.Array]]:
+    """Pallas's example kernel with 128 x 256 tiles and clusters, in several grid orders."""
+    dimension = pallas.MatmulDimension
+    return {
+        f"{minor}{width}": functools.partial(
+            pallas.matmul,
+            c=None,
+            config=pallas.TuningConfig(
+                tile_m=128,
+                tile_n=128,
+                tile_k=64,
+                max_concurrent_steps=4,
+                grid_minor_dim=minor,
+                grid_tile_width=width,
+                wg_dimension=dimension.N,
+                cluster_dimension=dimension.M,
+            ),
+        )
+        for minor, width in itertools.product(dimension, (4, 8))
+    }
+
+
+def compare(
+    label: str,
+    sides: tuple[int, int, int],
+    functions: dict[str, Callable[..., jax.Array]],
+    sets: list[timing.Inputs],
+    sustained: bool,
+) -> None:
+    programs = {name: timing.over_sets(function) for name, function in functions.items()}
+    want = jnp.float32(programs["XLA"](sets)[0])
+    for name, program in programs.items():
+        error = jnp.linalg.norm(program(sets)[0] - want) / jnp.linalg.norm(want)
+        assert error < 1e-2, f"{name} is off by {error}"
+
+    times = timing.device_microseconds(programs, sets)
+    ours, xla = times.pop("ours"), times.pop("XLA")
+    m, n, k = sides
+    # A fused multiply-add is two operations; every operand is moved at least once.
+    rates = f"{2 * m * n * k / ours / 1e6:4.0f} TFLOP/s {2 * (m * k + k * n + m * n) / ours / 1e6:.2f} TB/s"
+    line = f"{label:26} ours {ours:7.1f} us {rates} | XLA {xla:7.1f} us"
+    line += f" | Pallas {min(times.values()):7.1f} us" if times else f" | {'':17}"
+    line += f" | speed over XLA's {timing.verdict(xla / ours, TARGETS.get(sides))}"
+    if sustained:
+        hot = timing.sustained_microseconds({name: programs[name] for name in ("ours", "XLA")}, sets)
+        line += f" | sustained {hot['ours']:.1f} us, {hot['XLA'] / hot['ours']:.3f}"
+    print(line, flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("shapes", nargs="*", metavar="MxNxK", help="default: those with targets")
+    shapes = [tuple(map(int, shape.split("x"))) for shape in parser.parse_args().shapes]
+    timing.start()
+    for m, n, k in shapes or TARGETS:
+        large = min(m, n, k) >= 4096
+        sets = timing.random_inputs([(m, k), (k, n), (m, n)], "bfloat16")
+        products: dict[str, Product] = {"ours": jax_ext.matmul, "XLA": jnp.matmul}
+        # Pallas's kernel takes only whole tiles, and no transposed operand.
+        peers = pallas_candidates() if m % 2048 == n % 2048 == k % 64 == 0 else {}
+        compare(f"{m}x{n}x{k}", (m, n, k), products | peers, [s[:2] for s in sets], large)
+        for which, operand in enumerate("ab" if large else ""):
+            gradients = {name: gradient(product, which) for name, product in products.items()}
+            compare(f"{m}x{n}x{k} d{operand}", (m, n, k), gradients, sets, large)
+
+
+if __name__ == "__main__":
+    main()

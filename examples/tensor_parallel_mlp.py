@@ -1,0 +1,186 @@
+"""A Llama-style MLP, forward and backward, split over devices with jax_ext.matmul and psum.
+
+It checks itself against plain JAX in float32, and prints the error, the time and the kernels.
+"""
+
+import argparse
+import collections
+import os
+import re
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import local_ranks
+import numpy as np
+from jax import P, lax
+
+import jax_ext
+
+AXIS = "model"
+CPU_DEVICES = 4
+# bfloat16 rounds by up to 2**-9, and a value is rounded a handful of times on its way.
+TOLERANCE = 2e-2
+
+
+class Weights(NamedTuple):
+    gate: Any
+    up: Any
+    down: Any
+
+
+WEIGHT_SPECS = Weights(gate=P(None, AXIS), up=P(None, AXIS), down=P(AXIS, None))
+
+
+@jax.custom_vjp
+def to_every_device(x: jax.Array) -> jax.Array:
+    """JAX would do this by itself, but would then sum the gradient with lax.psum."""
+    return lax.pcast(x, AXIS, to="varying")
+
+
+to_every_device.defvjp(lambda x: (to_every_device(x), None), lambda _, g: (jax_ext.psum(g, AXIS),))
+
+
+def parallel_mlp(x: jax.Array, w: Weights) -> jax.Array:
+    x = to_every_device(x)
+    hidden = jax.nn.silu(jax_ext.matmul(x, w.gate)) * jax_ext.matmul(x, w.up)
+    return jax_ext.psum(jax_ext.matmul(hidden, w.down), AXIS)
+
+
+def plain_mlp(x: jax.Array, w: Weights) -> jax.Array:
+    return (jax.nn.silu(x @ w.gate) * (x @ w.up)) @ w.down
+
+
+def forward_and_backward(mlp: Callable[..., jax.Array]) -> Any:
+    def step(x: jax.Array, w: Weights, dy: jax.Array) -> dict[str, jax.Array]:
+        y, backward = jax.vjp(mlp, x, w)
+        dx, dw = backward(dy)
+        return {"y": y, "dx": dx, **{f"d_{name}": grad for name, grad in dw._asdict().items()}}
+
+    return jax.jit(step)
+
+
+def seeded(seed: int, rows: int, columns: int, scale: float = 1) -> np.ndarray:
+    values = jax.random.normal(jax.random.key(seed), (rows, columns)) * scale
+    return np.asarray(values.astype(jnp.bfloat16))
+
+
+def seeded_weights(hidden: int, width: int) -> Weights:
+    shapes = [(hidden, width), (hidden, width), (width, hidden)]
+    return Weights(*(seeded(i, *shape, scale=shape[0] ** -0.5) for i, shape in enumerate(shapes)))
+
+
+def load_weights(path: Path, layer: int) -> Weights:
+    from safetensors import SafetensorError, safe_open
+
+    keys = [f"model.layers.{layer}.mlp.{name}_proj.weight" for name in Weights._fields]
+    try:
+        with safe_open(path, framework="numpy") as file:
+            # Checkpoints store (outputs, inputs).
+            return Weights(*(file.get_tensor(key).T.astype(jnp.bfloat16) for key in keys))
+    except (OSError, SafetensorError) as error:
+        sys.exit(f"--checkpoint {path}: {error}. Give a safetensors file that holds {keys[0]}.")
+
+
+def relative_error(got: jax.Array, want: jax.Array) -> float:
+    """The worst among this process's shards. NaN stays NaN."""
+    reference = np.asarray(want)
+    pairs = [(np.asarray(s.data, np.float32), reference[s.index]) for s in got.addressable_shards]
+    return float(np.max([np.linalg.norm(a - b) / np.linalg.norm(b) for a, b in pairs]))
+
+
+def median_milliseconds(step: Callable[[], object]) -> float:
+    times = []
+    for _ in range(10):
+        start = time.perf_counter()
+        jax.block_until_ready(step())
+        times.append(time.perf_counter() - start)
+    return 1e3 * statistics.median(times)
+
+
+def describe_devices() -> str:
+    devices = jax.devices()
+    where = f"{len(devices)} x {devices[0].device_kind} in {jax.process_count()} process(es)"
+    if jax.default_backend() == "cpu":
+        return f"No GPU found: running on {where}, where jax_ext uses jax.lax."
+    if os.environ.get("NCCL_MULTI_RANK_GPU_ENABLE") == "1":
+        return f"Running on {where}. The ranks take turns on a shared GPU, which inflates the time."
+    return f"Running on {where}."
+
+
+def describe_kernels(program: str) -> str:
+    calls = re.findall(r'custom_call_target="jax_ext_.*? name = \\?"(\w+)', program)
+    counts = collections.Counter(calls)
+    return ", ".join(f"{count} x {name}" for name, count in sorted(counts.items())) or "none"
+
+
+def run(options: argparse.Namespace) -> None:
+    on_gpu = jax.default_backend() == "gpu"
+    if options.checkpoint:
+        w = load_weights(options.checkpoint, options.layer)
+    else:
+        w = seeded_weights(*((4096, 14336) if on_gpu else (256, 768)))
+    hidden, width = w.gate.shape
+    if width % jax.device_count():
+        sys.exit(f"The width {width} does not split over {jax.device_count()} ranks; change --ranks.")
+    tokens = options.tokens or (2048 if on_gpu else 128)
+    inputs = (seeded(3, tokens, hidden), w, seeded(4, tokens, hidden))
+
+    with jax.default_matmul_precision("highest"):
+        want = forward_and_backward(plain_mlp)(*jax.tree.map(jnp.float32, inputs))
+
+    mesh = jax.make_mesh((jax.device_count(),), (AXIS,))
+
+    def shard(x: np.ndarray, spec: P) -> jax.Array:
+        return jax.make_array_from_callback(x.shape, jax.NamedSharding(mesh, spec), x.__getitem__)
+
+    sharded = jax.tree.map(shard, inputs, (P(), WEIGHT_SPECS, P()))
+    mlp = jax.shard_map(parallel_mlp, mesh=mesh, in_specs=(P(), WEIGHT_SPECS), out_specs=P())
+    step = forward_and_backward(mlp).lower(*sharded).compile()
+    errors = jax.tree.map(relative_error, step(*sharded), want)
+    milliseconds = median_milliseconds(lambda: step(*sharded))
+
+    if jax.process_index() == 0:
+        print(describe_devices())
+        print(f"{tokens} tokens, hidden {hidden}, width {width}, bfloat16, JAX {jax.__version__}")
+        print("Relative error:", ", ".join(f"{name} {e:.1e}" for name, e in errors.items()))
+        print(f"Forward and backward: {milliseconds:.2f} ms")
+        print("jax_ext kernels:", describe_kernels(step.as_text()), flush=True)
+    if not all(error < TOLERANCE for error in errors.values()):
+        sys.exit(f"Rank {jax.process_index()} differs from plain JAX: {errors}")
+
+
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text} is below 1")
+    return int(text)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--ranks", type=positive, help="start this many processes, one device each")
+    parser.add_argument("--checkpoint", type=Path, help="a Llama-style safetensors file")
+    parser.add_argument("--layer", type=int, default=0, help="the checkpoint's layer (default: 0)")
+    parser.add_argument("--tokens", type=positive, help="rows of the input")
+    options = parser.parse_args()
+
+    if local_ranks.join():
+        run(options)
+    elif options.ranks:
+        os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # This process only counts the GPUs.
+        gpus = jax.device_count() if jax.default_backend() == "gpu" else 0
+        codes = local_ranks.run(sys.argv, options.ranks, gpus=gpus)
+        if any(codes):
+            sys.exit(f"The ranks exited with {codes}.")
+    else:
+        jax.config.update("jax_num_cpu_devices", CPU_DEVICES)
+        run(options)
+
+
+if __name__ == "__main__":
+    main()

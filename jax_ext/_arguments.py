@@ -1,0 +1,71 @@
+"""A launch's arguments in hashable form. `buffer` counts the operands, then the results."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+
+from jax_ext._buffer import Buffer
+from jax_ext._collective import Shared, Team
+from jax_ext._tensor_map import TensorMap
+
+
+@dataclass(frozen=True)
+class Pointer:
+    buffer: int
+    dtype: np.dtype[Any]
+
+
+@dataclass(frozen=True)
+class Scalar:
+    # Bytes, because 0.0 == -0.0 and 1 == 1.0 would confuse JAX's caches.
+    data: bytes
+    dtype: np.dtype[Any]
+    untyped: bool  # A Python number, which takes the parameter's type.
+
+
+@dataclass(frozen=True)
+class Descriptor:
+    buffer: int
+    words: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class PeerPointers:
+    buffer: int
+
+
+type Argument = Pointer | Scalar | Descriptor | Team | PeerPointers
+
+
+def buffer_of(value: object) -> Buffer | None:
+    if isinstance(value, TensorMap):
+        return value._buffer
+    if isinstance(value, Shared):
+        return value.buffer
+    return value if isinstance(value, Buffer) else None
+
+
+def freeze(at: int, value: object, positions: Mapping[Buffer, int]) -> Argument:
+    match value:
+        case Buffer():
+            return Pointer(positions[value], value.dtype)
+        case TensorMap():
+            return Descriptor(positions[value._buffer], value._words)
+        case Shared():
+            return PeerPointers(positions[value.buffer])
+        case Team():
+            return value
+        case int() | float() | np.generic() | np.ndarray(ndim=0):
+            number = np.asarray(value)
+            is_number = number.dtype == np.bool_ or jax.dtypes.issubdtype(number.dtype, np.number)
+            if (is_number or number.dtype.names) and not number.dtype.hasobject:
+                untyped = not isinstance(value, np.generic | np.ndarray)
+                if number.dtype.isnative:
+                    return Scalar(number.tobytes(), number.dtype, untyped)
+    raise TypeError(
+        f"args[{at}] is {value!r}; use a Buffer, a TensorMap, a number of up to 64 bits or a "
+        "NumPy scalar in native byte order. A JAX array must be an operand of the call"
+    )

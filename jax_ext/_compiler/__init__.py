@@ -1,0 +1,16 @@
+"""Turns CUDA source, PTX or a cubin into a `Binary`. Knows nothing of JAX."""
+
+from jax_ext._compiler.binary import Binary, CompileError, ParameterType
+from jax_ext._compiler.code import Code, Cubin, Ptx, Source
+from jax_ext._compiler.headers import nccl_header_version
+
+__all__ = [
+    "Binary",
+    "Code",
+    "CompileError",
+    "Cubin",
+    "ParameterType",
+    "Ptx",
+    "Source",
+    "nccl_header_version",
+]

@@ -1,0 +1,82 @@
+"""Finds a kernel's C++ parameter types, of which its cubin keeps only the sizes.
+
+A few templates appended to the source write one code a parameter into a variable, and the codes
+are read back from the PTX.
+"""
+
+import re
+
+from jax_ext._compiler.binary import Binary, CompileError, ParameterType
+
+FILE = "jax_ext_probe"
+
+_NUMBERS = {
+    "bool": "bool",
+    "char": "int8",
+    "signed char": "int8",
+    "unsigned char": "uint8",
+    "short": "int16",
+    "unsigned short": "uint16",
+    "int": "int32",
+    "unsigned": "uint32",
+    "long": "int64",
+    "unsigned long": "uint64",
+    "long long": "int64",
+    "unsigned long long": "uint64",
+    "__nv_fp8_e4m3": "float8_e4m3fn",
+    "__nv_fp8_e5m2": "float8_e5m2",
+    "__half": "float16",
+    "__nv_bfloat16": "bfloat16",
+    "float": "float32",
+    "double": "float64",
+}
+# Codes start at 1, because PTX leaves out an initializer's trailing zeros.
+_KINDS = dict(enumerate(["struct", "tensor map", *_NUMBERS.values()], start=1))
+_POINTER = 100
+
+_TEMPLATES = """
+struct __half; struct __nv_bfloat16; struct __nv_fp8_e4m3; struct __nv_fp8_e5m2;
+namespace jax_ext_probe {{
+template <class T> constexpr int number = 1;
+template <class T> constexpr int number<const T> = number<T>;
+{numbers}
+template <class T> constexpr int code = sizeof(T) == 128 && alignof(T) >= 64 ? 2 : number<T>;
+template <class T> constexpr int code<T*> = {pointer} + number<T>;
+template <class F> struct Codes;
+template <class... T> struct Codes<void(T...)> {{
+  unsigned char codes[sizeof...(T) + 1] = {{code<T>..., 1}};
+}};
+}}
+"""
+
+
+def source(name: str) -> str:
+    numbers = "\n".join(
+        f"template <> constexpr int number<{c_type}> = {code};"
+        for code, c_type in enumerate(_NUMBERS, start=3)
+    )
+    return (
+        f'\n#line 1 "{FILE}"'
+        + _TEMPLATES.format(numbers=numbers, pointer=_POINTER)
+        + f"__device__ jax_ext_probe::Codes<decltype({name})> jax_ext_parameter_codes{{}};\n"
+    )
+
+
+def typed_parameters(name: str, binary: Binary, ptx: str) -> tuple[ParameterType, ...]:
+    (listed,) = re.findall(r"jax_ext_parameter_codes\[\d+\] = \{(.*?)\}", ptx)
+    codes = [int(code) for code in listed.split(",")[:-1]]
+    parameters = []
+    for position, (code, (size, *_)) in enumerate(zip(codes, binary.parameters, strict=True)):
+        kind = _KINDS[code % _POINTER]
+        if code > _POINTER:
+            parameters.append(ParameterType(size, "pointer", None if kind == "struct" else kind))
+            continue
+        # Loading from the parameter means copying it, and TMA faults on a copy in local memory.
+        loaded = rf"ld\.param\S*\s[^;]*\[{re.escape(binary.symbol)}_param_{position}[+\]]"
+        if kind == "tensor map" and re.search(loaded, ptx):
+            raise CompileError(
+                f"parameter {position} of kernel '{name}' is a tensor map that gets copied; "
+                "declare it `const __grid_constant__`, and pass it on by reference"
+            )
+        parameters.append(ParameterType(size, kind))
+    return tuple(parameters)

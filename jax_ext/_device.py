@@ -1,0 +1,30 @@
+"""The GPU that kernels are built for."""
+
+from typing import NamedTuple
+
+import jax
+
+HOPPER = 90
+MAX_SHARED_BYTES = 227 * 1024
+
+
+class Gpu(NamedTuple):
+    capability: int
+    multiprocessors: int
+
+
+_H100_SXM = Gpu(HOPPER, 132)
+
+
+def target_gpu() -> Gpu:
+    """This process's first GPU, or an H100 when lowering on a machine that has none."""
+    try:
+        device = jax.local_devices(backend="cuda")[0]
+    except RuntimeError:
+        return _H100_SXM
+    return Gpu(int(device.compute_capability.replace(".", "")), device.core_count)
+
+
+def multiprocessor_count() -> int:
+    """The GPU's number of multiprocessors, to size a persistent grid. Without a GPU, 132."""
+    return target_gpu().multiprocessors

@@ -1,0 +1,141 @@
+"""What a user says about one launch, and the checked, hashable plan made from it."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jax_ext import _arguments, _constants
+from jax_ext._buffer import Buffer, integer, integers
+from jax_ext._collective import Team
+from jax_ext._compiler import Code, Source
+from jax_ext._device import MAX_SHARED_BYTES
+
+type Triple = tuple[int, int, int]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Launch:
+    """One launch of a kernel.
+
+    Attributes:
+      args: One entry for each of the kernel's parameters: a `Buffer` for a pointer, a
+        `TensorMap`, or a number or NumPy scalar (a structured one for a struct).
+      outputs: A `Buffer`, or a pytree of them, that the call returns. An operand listed here is
+        updated in place. A new buffer that is not listed is scratch space.
+      grid: The number of blocks along x, y and z. Missing entries are 1.
+      block: The number of threads in a block, likewise.
+      cluster: The number of blocks in a cluster, likewise.
+      shared_memory: The bytes of dynamic shared memory.
+      constants: Names that the source may use. A number becomes a `constexpr` value, and a dtype
+        becomes a type.
+    """
+
+    args: Sequence[object]
+    outputs: Any
+    grid: int | Sequence[int]
+    block: int | Sequence[int]
+    cluster: int | Sequence[int] = 1
+    shared_memory: int = 0
+    constants: Mapping[str, object] = field(default_factory=dict)
+
+
+class Result(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    operand: int | None  # The operand that it updates in place.
+
+
+@dataclass(frozen=True)
+class Plan:
+    code: Code
+    prelude: str
+    arguments: tuple[_arguments.Argument, ...]
+    outputs: tuple[Result, ...]
+    scratch: tuple[Result, ...]
+    grid: Triple
+    block: Triple
+    cluster: Triple
+    shared_memory: int
+
+    def __repr__(self) -> str:
+        return f"{self.code.name}<<<{self.grid}, {self.block}>>>"
+
+    @property
+    def team(self) -> Team | None:
+        return next((argument for argument in self.arguments if isinstance(argument, Team)), None)
+
+
+def make_plan(code: Code, operands: Sequence[Buffer], launch: Launch) -> Plan:
+    if launch.constants and not isinstance(code, Source):
+        raise ValueError("constants need source code, not a cubin or PTX; pass them in args")
+    if not isinstance(launch.args, Sequence):
+        raise TypeError(f"args is {launch.args!r}; pass a list with one entry a parameter")
+    used = list(dict.fromkeys(filter(None, map(_arguments.buffer_of, launch.args))))
+    outputs = jax.tree.leaves(launch.outputs)
+    _check_outputs(outputs, available=[*operands, *used])
+    scratch = [buffer for buffer in used if buffer not in operands and buffer not in outputs]
+    # An in/out buffer is listed twice, and keeps its position among the results.
+    positions = {buffer: at for at, buffer in enumerate([*operands, *outputs, *scratch])}
+
+    def result(buffer: Buffer) -> Result:
+        operand = operands.index(buffer) if buffer in operands else None
+        if operand is None and jax.dtypes.canonicalize_dtype(buffer.dtype) != buffer.dtype:
+            raise ValueError(f"{buffer} needs jax_enable_x64; enable it, or use a 32-bit dtype")
+        return Result(buffer.shape, buffer.dtype, operand)
+
+    grid, block, cluster = _geometry(launch)
+    if 0 in grid and any(buffer.size and buffer not in operands for buffer in outputs):
+        raise ValueError(f"grid is {grid}, so nothing would write the outputs; use 1 or more")
+    shared_memory = integer("shared_memory", launch.shared_memory)
+    if not 0 <= shared_memory <= MAX_SHARED_BYTES:
+        raise ValueError(f"shared_memory is {shared_memory}; use 0 to {MAX_SHARED_BYTES} bytes")
+    return Plan(
+        code,
+        _constants.prelude(launch.constants),
+        tuple(_arguments.freeze(at, value, positions) for at, value in enumerate(launch.args)),
+        tuple(map(result, outputs)),
+        tuple(map(result, scratch)),
+        grid,
+        block,
+        cluster,
+        shared_memory,
+    )
+
+
+def _check_outputs(outputs: Sequence[object], available: Sequence[Buffer]) -> None:
+    if not outputs:
+        raise ValueError("outputs is empty, so JAX would drop the call; list what the kernel writes")
+    for at, output in enumerate(outputs):
+        if not isinstance(output, Buffer):
+            raise TypeError(f"outputs holds {output!r}; use a jax_ext.Buffer")
+        if output in outputs[:at]:
+            raise ValueError(f"outputs holds {output} twice; list each buffer once")
+        if output not in available:
+            raise ValueError(f"output {at}, {output}, is never passed to the kernel; add it to args")
+
+
+def _geometry(launch: Launch) -> tuple[Triple, Triple, Triple]:
+    grid = _triple("grid", launch.grid, 0, (2**31 - 1, 65535, 65535))
+    block = _triple("block", launch.block, 1, (1024, 1024, 64))
+    cluster = _triple("cluster", launch.cluster, 1, (8, 8, 8))
+    if math.prod(block) > 1024:
+        raise ValueError(f"block is {block}, but a block has at most 1024 threads; shrink it")
+    if math.prod(cluster) > 8:
+        raise ValueError(f"cluster is {cluster}, but a cluster has at most 8 blocks; shrink it")
+    if any(blocks % size for blocks, size in zip(grid, cluster, strict=True)):
+        raise ValueError(f"grid is {grid}; round it up to a multiple of cluster {cluster}")
+    return grid, block, cluster
+
+
+def _triple(argument: str, value: object, least: int, most: Triple) -> Triple:
+    given = integers(argument, value)
+    if not 1 <= len(given) <= 3:
+        raise ValueError(f"{argument} is {given}; give 1 to 3 entries, for x, y and z")
+    x, y, z = (*given, 1, 1)[:3]
+    if not all(least <= side <= limit for side, limit in zip((x, y, z), most, strict=True)):
+        raise ValueError(f"{argument} is {given}; keep its entries from {least} to {most}")
+    return x, y, z

@@ -1,0 +1,107 @@
+"""Lowers a plan to a self-contained custom call: see "Program format" in docs/architecture.md."""
+
+import hashlib
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.interpreters import mlir
+
+from jax_ext import _compat, _device, _native, _parameters, _types
+from jax_ext._arguments import Descriptor, PeerPointers
+from jax_ext._compiler import Binary, Cubin, nccl_header_version
+from jax_ext._launch import Plan
+
+_LAUNCH_TARGET = "jax_ext_launch"
+_COLLECTIVE_TARGET = "jax_ext_collective"
+
+# JAX holds these until its CUDA plugin loads, so no back end starts here.
+jax.ffi.register_ffi_target(_LAUNCH_TARGET, _native.LAUNCH, platform="CUDA")
+jax.ffi.register_ffi_target(_COLLECTIVE_TARGET, _native.COLLECTIVE, platform="CUDA")
+
+
+def why_unsupported(plan: Plan) -> str | None:
+    """What keeps the plan from running on this GPU."""
+    capability = _device.target_gpu().capability
+    if capability < _device.HOPPER:
+        has_maps = any(isinstance(argument, Descriptor) for argument in plan.arguments)
+        if has_maps or plan.cluster != (1, 1, 1):
+            return f"tensor maps and clusters need a Hopper GPU (sm_90), not sm_{capability}"
+    if isinstance(plan.code, Cubin):
+        built_for = build(plan).capability
+        if built_for // 10 != capability // 10 or built_for > capability:
+            return f"the cubin is for sm_{built_for}; build one for this GPU, sm_{capability}"
+    return None
+
+
+def build(plan: Plan) -> Binary:
+    return plan.code.build(_device.target_gpu().capability, _timeout_definition() + plan.prelude)
+
+
+def attributes(plan: Plan) -> dict[str, Any]:
+    binary = build(plan)
+    return {
+        "format": np.int64(_native.FORMAT_VERSION),
+        "name": plan.code.name,
+        "cubin": binary.cubin,
+        "symbol": binary.symbol,
+        "digest": hashlib.sha256(binary.cubin + binary.symbol.encode()).hexdigest(),
+        "capability": np.int64(binary.capability),
+        "parameters": _parameters.encode(plan.code.name, plan.arguments, binary.parameters),
+        "grid": np.array(plan.grid, np.int64),
+        "block": np.array(plan.block, np.int64),
+        "cluster": np.array(plan.cluster, np.int64),
+        "shared_memory": np.int64(plan.shared_memory),
+    }
+
+
+def lower(ctx: mlir.LoweringRuleContext, operands: Sequence[Any], plan: Plan) -> Sequence[Any]:
+    stored = attributes(plan)
+    aliases = {out.operand: at for at, out in enumerate(plan.outputs) if out.operand is not None}
+    target, extra = _LAUNCH_TARGET, {}
+    if plan.team:
+        target = _COLLECTIVE_TARGET
+        groups = plan.team.replica_groups(ctx.module_context.axis_context.mesh)
+        stored |= {
+            "groups": groups.ravel(),
+            "group_size": np.int64(groups.shape[1]),
+            "nccl_version": np.int64(nccl_header_version()),
+            "fingerprint": _fingerprint(plan),
+        }
+        spaces = _memory_spaces(plan, len(operands), aliases)
+        extra = {"mhlo.frontend_attributes": mlir.ir_attribute(spaces)}
+    scratch = [_types.result_type(ctx.avals_in, space.shape, space.dtype) for space in plan.scratch]
+    rule = jax.ffi.ffi_lowering(target, operand_output_aliases=aliases, extra_attributes=extra)
+    results = rule(ctx.replace(avals_out=[*ctx.avals_out, *scratch]), *operands, **stored)
+    return list(results)[: len(plan.outputs)]
+
+
+def _timeout_definition() -> str:
+    text = os.environ.get("JAX_EXT_TIMEOUT_S", "600")
+    try:
+        if 0 < float(text) <= 1e9:
+            return f"#define JAX_EXT_TIMEOUT_S {float(text)}\n"
+    except ValueError:
+        pass
+    raise ValueError(f"JAX_EXT_TIMEOUT_S is {text!r}; set it to seconds above 0, up to 1e9")
+
+
+def _fingerprint(plan: Plan) -> np.int64:
+    """Equal on ranks that make the same call, even if their compilers differ."""
+    call = (plan.code.name, plan.prelude, plan.arguments, plan.outputs, plan.grid)
+    return np.frombuffer(hashlib.sha256(repr(call).encode()).digest(), np.int64)[0]
+
+
+def _memory_spaces(plan: Plan, operand_count: int, aliases: dict[int, int]) -> dict[str, str]:
+    """Asks XLA to place the shared buffers in memory that peers can map."""
+    shared = {argument.buffer for argument in plan.arguments if isinstance(argument, PeerPointers)}
+    results = {buffer - operand_count for buffer in shared if buffer >= operand_count}
+    operands = {at for at in range(operand_count) if at in shared or aliases.get(at) in results}
+    space = _compat.COLLECTIVE_MEMORY_SPACE
+    return {
+        f"{side}_memory_spaces": "{" + ",".join(f"{at}:{space}" for at in sorted(positions)) + "}"
+        for side, positions in [("operands", operands), ("results", results)]
+        if positions
+    }

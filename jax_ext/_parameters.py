@@ -1,0 +1,107 @@
+"""Holds a launch's arguments to the kernel's real parameters, and stores them as integers.
+
+ffi/core/parameters.cc reads the result; see "Program format" in docs/architecture.md.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jax_ext import _native
+from jax_ext._arguments import Argument, Descriptor, PeerPointers, Pointer, Scalar
+from jax_ext._collective import Team
+from jax_ext._compiler import ParameterType
+
+_POINTER, _SCALAR, _TENSOR_MAP, _TEAM, _SHARED = range(5)
+
+
+class _MismatchError(Exception):
+    """Says what the argument is, and how to fix it."""
+
+
+def encode(name: str, arguments: Sequence[Argument], types: Sequence[ParameterType]) -> np.ndarray:
+    if len(arguments) != len(types):
+        raise TypeError(
+            f"kernel '{name}' takes {len(types)} parameters ({', '.join(map(_spell, types))}), "
+            f"but args has {len(arguments)}; give one entry for each"
+        )
+    words: list[int] = []
+    for at, (argument, expected) in enumerate(zip(arguments, types, strict=True)):
+        try:
+            words += _record(argument, expected)
+        except _MismatchError as error:
+            raise TypeError(
+                f"parameter {at} of kernel '{name}' is {_spell(expected)}, but args[{at}] is {error}"
+            ) from None
+    return np.array(words, np.int64)
+
+
+def _spell(expected: ParameterType) -> str:
+    if expected.pointee:
+        return f"a pointer to {expected.pointee}"
+    if expected.kind in (None, "struct"):
+        return f"a {expected.kind or 'value'} of {expected.size} bytes"
+    return f"a {expected.kind}" if expected.kind in ("pointer", "tensor map") else str(expected.kind)
+
+
+def _expect(expected: ParameterType, size: int, kinds: Sequence[str], what: str) -> None:
+    if expected.size != size or expected.kind not in (None, *kinds):
+        raise _MismatchError(f"{what}; make args follow the kernel's signature")
+
+
+def _record(argument: Argument, expected: ParameterType) -> list[int]:
+    match argument:
+        case Pointer(buffer, dtype):
+            _expect(expected, 8, ["pointer"], "a Buffer, which is passed as a pointer")
+            if expected.pointee and not _can_point_to(np.dtype(expected.pointee), dtype):
+                raise _MismatchError(f"a Buffer of {dtype}; convert it, or take a void* on purpose")
+            return [_POINTER, buffer]
+        case Scalar():
+            data = _scalar_bytes(argument, expected)
+            padded = data.ljust(-(-len(data) // 8) * 8, b"\0")
+            return [_SCALAR, len(data), *np.frombuffer(padded, np.int64)]
+        case Descriptor(buffer, words):
+            _expect(expected, 128, ["tensor map"], "a TensorMap")
+            return [_TENSOR_MAP, buffer, *words]
+        case Team():
+            _expect(expected, expected.size, ["struct"], "a Team")
+            return [_TEAM, expected.size]
+        case PeerPointers(buffer):
+            _expect(expected, _native.SHARED_BYTES, ["struct"], "a shared buffer")
+            return [_SHARED, buffer]
+
+
+def _can_point_to(pointee: np.dtype[Any], dtype: np.dtype[Any]) -> bool:
+    """Bytes, and unsigned integers of the same width, are how kernels move bits."""
+    if pointee == dtype or pointee in (np.int8, np.uint8):
+        return True
+    if dtype.kind == "c" and pointee == np.finfo(dtype).dtype:
+        return True
+    return pointee.kind == "u" and pointee.itemsize == dtype.itemsize
+
+
+def _scalar_bytes(scalar: Scalar, expected: ParameterType) -> bytes:
+    if not scalar.untyped:
+        # An enum or a vector type such as float2 counts as a struct.
+        kinds = [scalar.dtype.name, "struct"]
+        _expect(expected, len(scalar.data), kinds, f"{scalar.dtype}, of {len(scalar.data)} bytes")
+        return scalar.data
+    value = np.frombuffer(scalar.data, scalar.dtype).item()
+    if expected.kind is None:
+        raise _MismatchError(
+            f"the Python number {value}, and compiled code does not say which type to make it; "
+            "use a NumPy scalar such as numpy.int32"
+        )
+    if expected.kind in ("pointer", "tensor map", "struct"):
+        raise _MismatchError(f"the number {value}; make args follow the kernel's signature")
+    dtype = np.dtype(expected.kind)
+    if jax.dtypes.issubdtype(dtype, np.floating):
+        fits = not np.isfinite(value) or abs(value) <= float(jax.dtypes.finfo(dtype).max)
+    else:
+        low, high = (0, 1) if dtype == np.bool_ else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+        fits = isinstance(value, int) and low <= value <= high
+    if not fits:
+        raise _MismatchError(f"{value}, which that type cannot hold; change one of them")
+    return np.array(value).astype(dtype).tobytes()

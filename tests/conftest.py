@@ -1,0 +1,96 @@
+import inspect
+import os
+import shutil
+import tempfile
+from contextlib import ExitStack
+from pathlib import Path
+
+# Strict makes a GPU test fail if it takes the lax route.
+os.environ["JAX_EXT_STRICT"] = "1"
+os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+
+import jax
+import local_ranks
+import pytest
+
+from jax_ext import _device, _routes
+
+jax.config.update("jax_num_cpu_devices", 4)
+
+
+def pytest_configure(config):
+    if "JAX_EXT_CACHE_DIR" not in os.environ:
+        folder = os.environ["JAX_EXT_CACHE_DIR"] = tempfile.mkdtemp(prefix="jax_ext-tests-")
+        config.add_cleanup(lambda: shutil.rmtree(folder))
+
+
+def pytest_report_header():
+    return f"jax {jax.__version__} on {jax.devices()[0].device_kind}"
+
+
+def pytest_collection_modifyitems(items):
+    if jax.default_backend() != "gpu" or _routes.why_not_hopper():
+        for item in items:
+            if item.get_closest_marker("gpu"):
+                item.add_marker(pytest.mark.skip(reason="needs a Hopper GPU"))
+
+
+@pytest.fixture(autouse=True)
+def default_device(request):
+    """Tests marked gpu run there, and all others on the CPU."""
+    platform = "gpu" if request.node.get_closest_marker("gpu") else "cpu"
+    with jax.default_device(jax.devices(platform)[0]):
+        yield jax.devices(platform)[0]
+
+
+@pytest.fixture(params=["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
+def platform(request):
+    """Runs a test once on each."""
+    return request.param
+
+
+@pytest.fixture
+def older_gpu(monkeypatch):
+    """Lowering takes the GPU for an A100."""
+    monkeypatch.setattr(_device, "target_gpu", lambda: _device.Gpu(80, 108))
+    jax.clear_caches()
+    yield
+    jax.clear_caches()
+
+
+@pytest.fixture
+def lenient(monkeypatch):
+    """Allows fallbacks, and forgets which ones have warned."""
+    monkeypatch.delenv("JAX_EXT_STRICT")
+    _routes._warn_once.cache_clear()
+    yield
+    jax.clear_caches()
+
+
+@pytest.fixture
+def run_ranks(default_device, tmp_path):
+    """Runs a module-level function in N jax.distributed processes, and returns their logs."""
+
+    def run(body, ranks, *, deadline_s=240, environment=None, expect_failure=False):
+        main = Path(__file__).with_name("rank_main.py")
+        paths = [tmp_path / f"rank{rank}.log" for rank in range(ranks)]
+        with ExitStack() as files:
+            codes = local_ranks.run(
+                [str(main), inspect.getfile(body), body.__name__],
+                ranks,
+                gpus=jax.device_count() if default_device.platform == "gpu" else 0,
+                deadline_s=deadline_s,
+                logs=[files.enter_context(path.open("w")) for path in paths],
+                environment=environment,
+            )
+        logs = [path.read_text() for path in paths]
+        if any(codes) != expect_failure:
+            report = "".join(f"\n--- rank {rank} ---\n{log}" for rank, log in enumerate(logs))
+            pytest.fail(
+                f"exit codes {codes} (-9: killed after another rank failed, "
+                f"or after {deadline_s} s){report}",
+                pytrace=False,
+            )
+        return logs
+
+    return run

@@ -1,0 +1,85 @@
+"""Helpers that several test files use."""
+
+import re
+import subprocess
+import sys
+import tempfile
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from cuda.pathfinder import find_nvidia_binary_utility
+
+import jax_ext
+from jax_ext import _lowering
+
+SAXPY = """
+__global__ void saxpy(const float* x, const float* y, float* out, float scale, int count) {
+  const int i = blockIdx.x * blockDim.x + threadIdx.x;
+  if (i < count) out[i] = scale * x[i] + y[i];
+}
+"""
+
+
+@jax_ext.kernel(SAXPY, reference=lambda x, y, scale=2.0: scale * x + y)
+def saxpy(x, y, *, scale=2.0):
+    out = jax_ext.Buffer(x.shape, x.dtype)
+    return jax_ext.Launch(
+        args=[x, y, out, scale, x.size], outputs=out, grid=-(-x.size // 128), block=128
+    )
+
+
+def whole_numbers(seed, shape, dtype=jnp.bfloat16, limit=3):
+    """Small integers, whose products and sums are exact in float32."""
+    return np.random.default_rng(seed).integers(-limit, limit + 1, shape).astype(dtype)
+
+
+def assert_equal(got, want):
+    assert jax.tree.structure(got) == jax.tree.structure(want)
+    for a, b in zip(jax.tree.leaves(got), jax.tree.leaves(want), strict=True):
+        assert (a.shape, a.dtype) == (b.shape, b.dtype)
+        np.testing.assert_array_equal(np.asarray(a, np.complex128), np.asarray(b, np.complex128))
+
+
+def poisoned(function, *args):
+    """Runs `function` with its result in a buffer that was filled with NaN."""
+    result = jax.eval_shape(function, *args)
+    poison = jnp.asarray(np.full(result.shape, np.nan, result.dtype))
+    run = jax.jit(lambda _, *rest: function(*rest), donate_argnums=0, keep_unused=True)
+    address = poison.unsafe_buffer_pointer()
+    out = run(poison, *args)
+    assert out.unsafe_buffer_pointer() == address or not out.size
+    return out
+
+
+def lower_for_gpu(function, *args):
+    return jax.jit(function).trace(*args).lower(lowering_platforms=("cuda",)).as_text()
+
+
+def plan_of(function, *args):
+    """The plan of the one kernel that `function` calls directly."""
+    (plan,) = [e.params["plan"] for e in jax.make_jaxpr(function)(*args).eqns if "plan" in e.params]
+    return plan
+
+
+def machine_code(function, *args):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(_lowering.build(plan_of(function, *args)).cubin)
+        file.flush()
+        command = [find_nvidia_binary_utility("nvdisasm"), "-c", file.name]
+        return subprocess.run(command, check=True, capture_output=True, text=True).stdout
+
+
+def spills(code):
+    return re.findall(r"\b(?:STL|LDL)\b", code)
+
+
+def run_python(*arguments, **options):
+    return subprocess.run(
+        [sys.executable, *map(str, arguments)],
+        capture_output=True,
+        text=True,
+        timeout=300,
+        check=False,
+        **options,
+    )

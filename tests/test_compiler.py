@@ -1,0 +1,158 @@
+"""Source, PTX and cubins; compile errors; the cache."""
+
+import logging
+import os
+
+import numpy as np
+import pytest
+from support import SAXPY, assert_equal, lower_for_gpu, run_python
+
+import jax_ext
+from jax_ext._compiler import CompileError, Cubin, Source, cache, nvidia
+
+X = np.arange(64, dtype=np.float32)
+
+
+@pytest.fixture(scope="module")
+def built():
+    text = SAXPY.replace("__global__", 'extern "C" __global__')
+    return nvidia.compile_source(text, "saxpy.cu", "saxpy", {}, ["--gpu-architecture=sm_90a"])
+
+
+@pytest.fixture(params=["cubin", "ptx", "cubin file", "ptx file"])
+def precompiled(request, built, tmp_path):
+    form, *in_file = request.param.split()
+    code = built.cubin if form == "cubin" else built.ptx.rstrip("\0")
+    if in_file:
+        (tmp_path / "code").write_bytes(code if form == "cubin" else code.encode())
+        code = tmp_path / "code"
+
+    @jax_ext.kernel(**{form: code})
+    def saxpy(x, *, scalars):
+        out = jax_ext.Buffer(x.shape, x.dtype)
+        return jax_ext.Launch(args=[x, x, out, *scalars], outputs=out, grid=1, block=64)
+
+    return lambda *scalars: lambda x: saxpy(x, scalars=scalars)
+
+
+@pytest.mark.gpu
+def test_precompiled_code_runs(precompiled):
+    assert_equal(precompiled(np.float32(4), np.int32(64))(X), 5 * X)
+
+
+def test_precompiled_code_is_checked(precompiled):
+    assert "jax_ext_launch" in lower_for_gpu(precompiled(np.float32(4), np.int32(64)), X)
+    with pytest.raises(TypeError, match="takes 5 parameters"):
+        lower_for_gpu(precompiled(np.float32(4)), X)
+    with pytest.raises(TypeError, match=r"parameter 4 .* 4 bytes, but .* int64"):
+        lower_for_gpu(precompiled(np.float32(4), np.int64(64)), X)
+    with pytest.raises(TypeError, match="use a NumPy scalar"):
+        lower_for_gpu(precompiled(4, np.int32(64)), X)
+
+
+def test_bad_cubins(built):
+    for data in [b"", b"not a cubin" * 20, *(built.cubin[:-cut] for cut in (1, 100, 1000))]:
+        with pytest.raises(CompileError, match="not a whole CUDA ELF file"):
+            Cubin("saxpy", data).build(90, "")
+    with pytest.raises(CompileError, match=r"no kernel named 'other'.*\['saxpy'\]"):
+        Cubin("other", built.cubin).build(90, "")
+
+
+def test_cubin_for_another_gpu(built, older_gpu):
+    saxpy = jax_ext.kernel(cubin=built.cubin, name="saxpy")(
+        lambda x: jax_ext.Launch(args=[x], outputs=x, grid=1, block=1)
+    )
+    with pytest.raises(RuntimeError, match=r"cubin is for sm_90; .* sm_80"):
+        lower_for_gpu(saxpy, X)
+
+
+def test_bad_ptx(built):
+    broken = jax_ext.kernel(ptx=built.ptx.replace("fma.", "fmx."), name="saxpy")(
+        lambda x: jax_ext.Launch(args=[x], outputs=x, grid=1, block=1)
+    )
+    with pytest.raises(CompileError, match=r"(?s)did not assemble.*line \d+.*fmx"):
+        lower_for_gpu(broken, X)
+
+
+def test_parameter_types():
+    text = """
+    #include <cuda_bf16.h>
+    struct Big { char bytes[5000]; };
+    namespace outer { __global__ void k(const __nv_bfloat16*, void*, size_t, Big, bool) {} }"""
+    assert Source("outer::k", text, "k.cu").build(90, "").parameters == (
+        (8, "pointer", "bfloat16"),
+        (8, "pointer", None),
+        (8, "uint64", None),
+        (5000, "struct", None),
+        (1, "bool", None),
+    )
+
+
+def test_compile_error_shows_the_users_line(tmp_path):
+    path = tmp_path / "mine.cu"
+    path.write_text("#include <jax_ext/hopper.cuh>\n__global__ void k(float* x) {\n  *x = oops;\n}")
+    k = jax_ext.kernel(path, name="k")(
+        lambda x: jax_ext.Launch(args=[x], outputs=x, grid=1, block=1, constants={"A": 1, "B": 2})
+    )
+    with pytest.raises(CompileError, match=r"mine\.cu\(3\): error.*\n +\*x = oops;"):
+        lower_for_gpu(k, X)
+
+
+@pytest.mark.parametrize("text", ["", "__device__ int k(int) { return 0; }"])
+def test_name_that_is_no_kernel(text):
+    with pytest.raises(CompileError, match="must name one __global__ function"):
+        Source("k", text, "k.cu").build(90, "")
+
+
+@pytest.fixture
+def compiles(monkeypatch, tmp_path, caplog):
+    """Builds a source as a new process would, and says whether that ran the compiler."""
+    monkeypatch.setenv("JAX_EXT_CACHE_DIR", str(tmp_path / "cache"))
+    caplog.set_level(logging.INFO, "jax_ext")
+
+    def build(source, capability=90, prelude=""):
+        caplog.clear()
+        cache._in_memory.clear()
+        assert source.build(capability, prelude).cubin.startswith(b"\x7fELF")
+        return any(message.startswith("compiled") for message in caplog.messages)
+
+    return build
+
+
+def test_cache_key_covers_every_input(compiles, tmp_path):
+    (tmp_path / "far").mkdir()
+    (tmp_path / "near.h").write_text("#include <far.h>")
+    (tmp_path / "far/far.h").write_text("// one")
+    text, file, folders = f'#include "near.h"\n{SAXPY}', str(tmp_path / "k.cu"), (tmp_path / "far",)
+    source = Source("saxpy", text, file, folders)
+    assert [compiles(source), compiles(source)] == [True, False]
+    assert compiles(Source("saxpy", text + " ", file, folders))
+    assert compiles(Source("saxpy", text, file, folders, ("--use_fast_math",)))
+    assert compiles(source, capability=80)
+    assert compiles(source, prelude="constexpr int N = 1;")
+    (tmp_path / "far/far.h").write_text("// two")
+    assert [compiles(source), compiles(source)] == [True, False]
+
+
+def test_damaged_or_unwritable_cache(compiles, tmp_path, monkeypatch, caplog):
+    source = Source("saxpy", SAXPY, "k.cu")
+    compiles(source)
+    (entry,) = (tmp_path / "cache").iterdir()
+    entry.write_bytes(entry.read_bytes()[:-100])
+    assert [compiles(source), compiles(source)] == [True, False]
+    monkeypatch.setenv("JAX_EXT_CACHE_DIR", str(entry / "not a folder"))
+    assert compiles(source)
+    assert "cannot cache kernel saxpy" in caplog.text
+
+
+def test_second_process_compiles_nothing(tmp_path):
+    program = """
+import logging, jax, jax_ext
+logging.basicConfig()
+logging.getLogger("jax_ext").setLevel("INFO")
+x = jax.ShapeDtypeStruct((256, 256), "bfloat16")
+jax.jit(jax_ext.matmul).trace(x, x).lower(lowering_platforms=("cuda",))
+"""
+    environment = {**os.environ, "JAX_EXT_CACHE_DIR": str(tmp_path)}
+    runs = [run_python("-c", program, env=environment, cwd=tmp_path) for _ in range(2)]
+    assert [(run.returncode, run.stderr.count("compiled")) for run in runs] == [(0, 1), (0, 0)]

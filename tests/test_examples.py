@@ -1,0 +1,57 @@
+"""The examples, run as a user runs them."""
+
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+from safetensors.numpy import save_file
+from support import run_python
+
+EXAMPLES = Path(__file__).parent.parent / "examples"
+MLP = EXAMPLES / "tensor_parallel_mlp.py"
+
+
+def on_cpu(*arguments):
+    return run_python(*arguments, env={**os.environ, "JAX_PLATFORMS": "cpu"})
+
+
+@pytest.mark.parametrize(
+    ("arguments", "where"), [([], "4 x cpu in 1 process"), (["--ranks", 2], "2 x cpu in 2 process")]
+)
+def test_mlp_on_cpu(arguments, where):
+    run = on_cpu(MLP, *arguments)
+    assert run.returncode == 0, run.stderr
+    assert f"No GPU found: running on {where}" in run.stdout
+    assert "jax_ext kernels: none" in run.stdout
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("ranks", [1, 2, 4])
+def test_mlp_on_gpu(ranks):
+    run = run_python(MLP, "--ranks", ranks)
+    assert run.returncode == 0, run.stderr
+    sums = ", 2 x jax_ext_psum" if ranks > 1 else ""
+    assert f"jax_ext kernels: 9 x jax_ext_matmul{sums}\n" in run.stdout
+
+
+def test_mlp_from_a_checkpoint(tmp_path):
+    rng, path = np.random.default_rng(0), tmp_path / "model.safetensors"
+    shapes = {"gate": (96, 40), "up": (96, 40), "down": (40, 96)}
+    tensors = {
+        f"model.layers.0.mlp.{name}_proj.weight": rng.normal(size=shape).astype("bfloat16")
+        for name, shape in shapes.items()
+    }
+    save_file(tensors, path)
+    run = on_cpu(MLP, "--checkpoint", path)
+    assert run.returncode == 0, run.stderr
+    assert "hidden 40, width 96" in run.stdout
+    run = on_cpu(MLP, "--checkpoint", path, "--layer", 5)
+    assert run.returncode == 1
+    assert "holds model.layers.5.mlp.gate_proj.weight" in run.stderr
+
+
+def test_transpose():
+    run = run_python(EXAMPLES / "tma_transpose.py")
+    assert run.returncode == 0, run.stderr
+    assert "Transposed (1000, 2000)" in run.stdout

@@ -1,0 +1,92 @@
+"""The production C++ packer, reached through a CPU target that returns what it packed."""
+
+import struct
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from support import plan_of
+
+import jax_ext
+from jax_ext import Buffer, Launch, TensorMap, _lowering, _native
+
+jax.ffi.register_ffi_target("jax_ext_pack", _native.PACK, platform="cpu")
+
+SOURCE = """
+#include <jax_ext/hopper.cuh>
+struct Triple { int a, b, c; };
+__global__ void k(short, void* out, const __grid_constant__ jax_ext::TensorMap, void* second,
+                  Triple, void* first, float, void* in_out) {}
+"""
+
+
+@jax_ext.kernel(SOURCE)
+def k(first, second, in_out):
+    out = Buffer(5, jnp.int32)
+    tensor_map = TensorMap(
+        second,
+        (2, 3, 32),
+        shape=(4, 5, 40),
+        strides=(512, 64, 1),
+        offset=24,
+        element_strides=(1, 3, 1),
+        swizzle=64,
+        l2_promotion=256,
+        fill="nan",
+    )
+    triple = np.array((1, 2, 3), "i4,i4,i4")
+    return Launch(
+        args=[-2, out, tensor_map, second, triple, first, 0.5, in_out],
+        outputs=(out, in_out),
+        grid=1,
+        block=1,
+    )
+
+
+def pack(**changes):
+    operands = [jnp.zeros(3), jnp.zeros((4, 8, 64), jnp.bfloat16), jnp.zeros(7)]
+    plan = plan_of(k, *operands)
+    shapes = [*plan.outputs, jax.ShapeDtypeStruct((len(plan.arguments), 128), np.uint8)]
+    call = jax.ffi.ffi_call(
+        "jax_ext_pack",
+        [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in shapes],
+        input_output_aliases={2: 1},
+    )
+    *results, rows = call(*operands, **_lowering.attributes(plan) | changes)
+    return operands, results, [row.tobytes() for row in np.asarray(rows)]
+
+
+def test_pointers_and_scalars():
+    (first, second, _), (out, in_out), rows = pack()
+    pointers = [struct.unpack_from("Q", rows[at])[0] for at in (1, 3, 5, 7)]
+    assert pointers == [x.unsafe_buffer_pointer() for x in (out, second, first, in_out)]
+    assert struct.unpack_from("h", rows[0]) == (-2,)
+    assert struct.unpack_from("3i", rows[4]) == (1, 2, 3)
+    assert struct.unpack_from("f", rows[6]) == (0.5,)
+
+
+def test_tensor_map_reaches_the_encoder_innermost_first():
+    (_, second, _), _, rows = pack()
+    assert struct.unpack_from("10Q16H", rows[2]) == (
+        second.unsafe_buffer_pointer() + 48,
+        *(40, 5, 4, 0, 0),  # Dimensions.
+        *(128, 1024, 0, 0),  # Strides in bytes.
+        *(32, 3, 2, 0, 0),  # Box.
+        *(1, 3, 1, 0, 0),  # Element strides.
+        *(9, 3, 0, 2, 3, 1),  # bfloat16, rank, interleave, swizzle, L2 promotion, fill.
+    )
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"format": np.int64(2)}, "stored in format 2.*upgrade jax_ext"),
+        ({"parameters": np.array([0, 99])}, "the stored parameter list has buffer index 99"),
+        ({"parameters": np.array([1, 64, 0])}, "ends early"),
+        ({"parameters": np.array([4, 0])}, "without a team"),
+    ],
+)
+def test_bad_program_is_an_error(changes, message):
+    with pytest.raises(Exception, match=f"jax_ext kernel 'k': .*{message}"):
+        pack(**changes)

@@ -1,0 +1,150 @@
+"""Tensor maps: the rules, and their agreement with the driver."""
+
+import collections
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from cuda.bindings import driver
+from tma_transpose import transpose
+
+from jax_ext import Buffer, TensorMap
+
+MATRIX = Buffer((512, 512), jnp.float16)
+CUBE = Buffer((8, 8, 24), jnp.float16)
+
+
+@pytest.mark.parametrize(
+    ("buffer", "box", "options", "message"),
+    [
+        (MATRIX, (8, 128), {"swizzle": 128}, "256 bytes.*swizzle=128.*at most 64 elements"),
+        (MATRIX, (8, 12), {}, r"24 bytes.*multiple of 16 bytes \(8 elements\)"),
+        (MATRIX, (257, 8), {}, r"box is \(257, 8\).*1 to 256"),
+        (MATRIX, (0, 8), {}, "1 to 256"),
+        (MATRIX, 8, {}, "box is .*one entry for each dimension"),
+        (Buffer((512, 512), jnp.float32), (256, 256), {}, "262144 bytes.*shared memory"),
+        (Buffer((3, 7), jnp.bfloat16), (1, 8), {}, r"strides\[0\].*14 bytes.*pad the last"),
+        (Buffer((), jnp.int32), (), {}, "ranks 1 to 5"),
+        (Buffer((4,) * 6, jnp.int32), (4,) * 6, {}, "ranks 1 to 5"),
+        (Buffer((0, 8), jnp.int32), (1, 8), {}, "no empty tensor"),
+        (Buffer(2**32 + 1, jnp.int8), 16, {}, r"at most 2\*\*32"),
+        (MATRIX, (1, 8), {"shape": (1, 8), "strides": (2**39, 1)}, r"below 2\*\*40"),
+        (MATRIX, (1, 8), {"strides": (-512, 1)}, "from 0"),
+        (MATRIX, (1, 8), {"strides": (512, 2)}, "last must be 1"),
+        (MATRIX, (1, 8), {"offset": 4}, "offset is 4.*16 bytes"),
+        (MATRIX, (1, 8), {"offset": 8}, "reach byte 524304.*has 524288"),
+        (MATRIX, (1, 8), {"element_strides": (9, 1)}, "element_strides.*1 to 8"),
+        (MATRIX, (1, 8), {"swizzle": 16}, r"swizzle is 16; use one of \[None, 32, 64, 128\]"),
+        (MATRIX, (1, 8), {"l2_promotion": 32}, "l2_promotion is 32"),
+        (MATRIX, (1, 8), {"fill": 0}, "fill is 0"),
+        (MATRIX, (1, 8), {"float32_as": "tf32"}, "needs float32 elements"),
+        (MATRIX, (1, 8), {"interleave": 16}, "rank 3 or more"),
+        (CUBE, (1, 1, 8), {"interleave": 32}, "needs swizzle=32"),
+        (CUBE, (1, 1, 8), {"interleave": 32, "swizzle": 32}, "48 bytes.*multiple of 32"),
+        (Buffer(64, jnp.int32), 4, {"fill": "nan"}, "needs floats"),
+        (Buffer(64, jnp.float8_e4m3fn), 16, {"fill": "nan"}, "16 bits or more"),
+        (Buffer(64, jnp.int4), 16, {}, "pass dtype='uint8'"),
+        (Buffer(64, np.complex128), 16, {}, "pass dtype='float64'"),
+        (Buffer((2, 3), jnp.int8), (1, 4), {"dtype": jnp.int32}, "does not divide the rows"),
+    ],
+)
+def test_rule(buffer, box, options, message):
+    with pytest.raises(ValueError, match=f"TensorMap's .*{message}"):
+        TensorMap(buffer, box, **options)
+
+
+def test_rules_are_checked_while_tracing():
+    with pytest.raises(ValueError, match=r"strides\[0\] of shape \(8, 7\)"):
+        jax.eval_shape(transpose, jnp.ones((8, 7)))
+    with pytest.raises(TypeError, match=r"pass a jax_ext\.Buffer"):
+        TensorMap(jnp.ones(8), 8)
+
+
+# A dtype and float32_as for each of cuda.h's data types, in order.
+DATA_TYPES = [
+    *((name, None) for name in ["uint8", "uint16", "uint32", "int32", "uint64", "int64"]),
+    *((name, None) for name in ["float16", "float32", "float64", "bfloat16"]),
+    *(("float32", mode) for mode in ["ftz", "tf32", "tf32_ftz"]),
+]
+INTERLEAVES, SWIZZLES, PROMOTIONS = [None, 16, 32], [None, 32, 64, 128], [None, 64, 128, 256]
+
+
+def random_descriptor(rng):
+    """The driver's arguments. Most values are usual ones, so that one rule at a time decides."""
+
+    def pick(usual, odd, odds=0.03):
+        return int(rng.choice(odd if rng.random() < odds else usual))
+
+    data_type, rank = int(rng.integers(len(DATA_TYPES))), pick([1, 2, 3, 4, 5], [6])
+    size = np.dtype(DATA_TYPES[data_type][0]).itemsize
+    inner_box = pick([n // size for n in (16, 32, 48, 64, 128, 256)], range(258), 0.2)
+    return {
+        "data_type": data_type,
+        "offset": pick([0, 32, 256], [8, 16, 48], 0.1),
+        "dims": [pick([1, 3, 64, 1000], [0, 2**32, 2**32 + 1]) for _ in range(rank)],
+        "strides": [
+            pick([32, 4096, 1 << 20], [0, 8, 16, 48, 2**40 - 32, 2**40], 0.1) for _ in range(rank - 1)
+        ],
+        "box": [inner_box] + [pick([1, 2, 7, 16], range(258), 0.3) for _ in range(rank - 1)],
+        "steps": [pick([1], range(10), 0.2) for _ in range(rank)],
+        "interleave": pick([0], [1, 2], 0.3),
+        "swizzle": pick([0, 1, 2, 3], [0], 0.3),
+        "promotion": int(rng.integers(4)),
+        "fill": pick([0], [1], 0.2),
+    }
+
+
+def our_complaint(d):
+    name, float32_as = DATA_TYPES[d["data_type"]]
+    size = np.dtype(name).itemsize
+    try:
+        TensorMap(
+            Buffer(math.prod(d["dims"]) * 2**48, name),  # The driver does not know a buffer's end.
+            d["box"][::-1],
+            shape=d["dims"][::-1],
+            strides=[stride // size for stride in d["strides"][::-1]] + [1],
+            offset=d["offset"] // size,
+            element_strides=d["steps"][::-1],
+            interleave=INTERLEAVES[d["interleave"]],
+            swizzle=SWIZZLES[d["swizzle"]],
+            l2_promotion=PROMOTIONS[d["promotion"]],
+            fill=["zero", "nan"][d["fill"]],
+            float32_as=float32_as,
+        )
+    except ValueError as error:
+        return str(error)
+    return None
+
+
+def driver_accepts(d, address):
+    status, _ = driver.cuTensorMapEncodeTiled(
+        driver.CUtensorMapDataType(d["data_type"]),
+        len(d["dims"]),
+        address + d["offset"],
+        [driver.cuuint64_t(n) for n in d["dims"]],
+        [driver.cuuint64_t(n) for n in [*d["strides"], 0]],
+        [driver.cuuint32_t(n) for n in d["box"]],
+        [driver.cuuint32_t(n) for n in d["steps"]],
+        driver.CUtensorMapInterleave(d["interleave"]),
+        driver.CUtensorMapSwizzle(d["swizzle"]),
+        driver.CUtensorMapL2promotion(d["promotion"]),
+        driver.CUtensorMapFloatOOBfill(d["fill"]),
+    )
+    assert status in (driver.CUresult.CUDA_SUCCESS, driver.CUresult.CUDA_ERROR_INVALID_VALUE)
+    return status == driver.CUresult.CUDA_SUCCESS
+
+
+@pytest.mark.gpu
+def test_verdict_agrees_with_the_driver():
+    memory = jnp.zeros(1024)
+    driver.cuCtxSetCurrent(driver.cuDevicePrimaryCtxRetain(0)[1])
+    rng, verdicts = np.random.default_rng(0), collections.Counter()
+    for _ in range(10_000):
+        descriptor = random_descriptor(rng)
+        complaint = our_complaint(descriptor)
+        accepted = driver_accepts(descriptor, memory.unsafe_buffer_pointer())
+        assert accepted == (complaint is None), (descriptor, complaint)
+        verdicts[accepted] += 1
+    assert min(verdicts[True], verdicts[False]) > 2000
