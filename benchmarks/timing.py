@@ -12,8 +12,8 @@ from jax.experimental.mosaic.gpu import profiler
 
 type Inputs = Sequence[jax.Array]
 
-# Several times the L2 cache, so that no call finds its inputs there.
-_ROTATED_BYTES = 256 << 20
+# So much more than the L2 cache that whatever stays there, under any policy, hardly helps.
+_ROTATED_BYTES = 1 << 30
 
 
 def start() -> None:

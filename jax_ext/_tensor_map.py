@@ -9,7 +9,6 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from jax_ext._buffer import Buffer, integer, integers
-from jax_ext._device import MAX_SHARED_BYTES
 
 # The values are cuda.h's.
 _DATA_TYPES = {"int32": 3, "int64": 5, "float16": 6, "float32": 7, "float64": 8, "bfloat16": 9}
@@ -19,6 +18,9 @@ _INTERLEAVES = {None: 0, 16: 1, 32: 2}
 _SWIZZLES = {None: 0, 32: 1, 64: 2, 128: 3}
 _L2_PROMOTIONS = {None: 0, 64: 1, 128: 2, 256: 3}
 _FILLS = {"zero": 0, "nan": 1}
+
+# The driver's limit on a box, which cuda.h does not mention: a multiprocessor's shared memory.
+_MAX_BOX_BYTES = 228 * 1024
 
 
 class TensorMap:
@@ -31,11 +33,12 @@ class TensorMap:
       box: The extent of one copy.
       shape: The tensor's shape, if not the buffer's.
       strides: The distance between neighbours along each dimension, if not row-major. The last
-        must be 1.
+        must be 1, or with `interleave` one group.
       offset: Where the tensor starts in the buffer.
       dtype: Reads the buffer's bytes as this type, like `Array.view`.
       element_strides: A copy takes every n-th element of its box.
-      interleave: The bytes of an interleaved layout's channel group.
+      interleave: The bytes of a channel group, for a layout such as (N, C/8, H, W, 8). The map
+        leaves out the group's own dimension, and the last one of the rest counts groups.
       swizzle: The bytes of a tile's row that are shuffled to avoid bank conflicts.
       l2_promotion: The bytes that L2 fetches at a time.
       fill: What a load gives outside the tensor.
@@ -74,10 +77,12 @@ class TensorMap:
             _code("fill", fill, _FILLS),
         )
 
+        # The elements in one step along the last dimension.
+        self._group = interleave // self._dtype.itemsize if interleave else 1
         self._shape = self._whole_shape() if shape is None else integers("TensorMap's shape", shape)
         self._check_shape()
         rank = len(self._shape)
-        row_major = [math.prod(self._shape[i + 1 :]) for i in range(rank)]
+        row_major = [self._group * math.prod(self._shape[i + 1 :]) for i in range(rank)]
         self._strides = self._per_dimension("strides", row_major if strides is None else strides)
         self._offset = integer("TensorMap's offset", offset)
         self._box = self._per_dimension("box", box)
@@ -102,11 +107,19 @@ class TensorMap:
 
     def _whole_shape(self) -> tuple[int, ...]:
         buffer = self._buffer
-        if self._dtype == buffer.dtype or buffer.size == 0 or buffer.ndim == 0:
+        if buffer.size == 0 or buffer.ndim == 0:
             return buffer.shape
-        columns, rest = divmod(buffer.nbytes, math.prod(buffer.shape[:-1]) * self._dtype.itemsize)
+        outer = buffer.shape[:-1]
+        columns, rest = divmod(buffer.nbytes, math.prod(outer) * self._dtype.itemsize)
         _require(not rest, f"dtype {self._dtype} does not divide the rows of {buffer}; pass shape")
-        return (*buffer.shape[:-1], columns)
+        if self._interleave is None:
+            return (*outer, columns)
+        _require(
+            columns == self._group,
+            f"interleave is {self._interleave}, so the last dimension of {buffer} must be one "
+            f"group of {self._group} elements; reshape it, or pass shape",
+        )
+        return outer
 
     def _per_dimension(self, argument: str, values: object) -> tuple[int, ...]:
         result = integers(f"TensorMap's {argument}", values)
@@ -139,7 +152,7 @@ class TensorMap:
         size, strides = self._dtype.itemsize, self._strides
         alignment = 32 if self._interleave == 32 else 16
         multiple = f"a multiple of {alignment} bytes ({alignment // size} {self._dtype} elements)"
-        _require(strides[-1] == 1, f"strides is {strides}, but the last must be 1")
+        _require(strides[-1] == self._group, f"strides is {strides}, but the last must be {self._group}")
         for axis, stride in enumerate(strides[:-1]):
             subject = f"strides[{axis}] of shape {self._shape} is {stride * size} bytes"
             _require(0 <= stride * size < 2**40, f"{subject}, but must be from 0 to below 2**40")
@@ -152,7 +165,7 @@ class TensorMap:
             f"offset is {self._offset}, but must be 0 or more, and {multiple}",
         )
         last = sum((side - 1) * stride for side, stride in zip(self._shape, strides, strict=True))
-        end = (self._offset + last + 1) * size
+        end = (self._offset + last + self._group) * size
         _require(
             end <= self._buffer.nbytes,
             f"shape {self._shape}, strides {strides} and offset {self._offset} reach byte {end}, "
@@ -170,11 +183,10 @@ class TensorMap:
             f"element_strides is {self._steps}, but each must be from 1 to 8",
         )
         row = f"box has rows of {box[-1]} {self._dtype} elements, or {box[-1] * size} bytes"
-        if self._interleave is None:
-            _require(
-                box[-1] * size % 16 == 0,
-                f"{row}, but they must be a multiple of 16 bytes ({16 // size} elements)",
-            )
+        _require(
+            box[-1] * size % 16 == 0,
+            f"{row}, but they must be a multiple of 16 bytes ({16 // size} elements)",
+        )
         if self._interleave is None and self._swizzle:
             _require(
                 box[-1] * size <= self._swizzle,
@@ -183,8 +195,8 @@ class TensorMap:
             )
         moved = size * math.prod(side // step for side, step in zip(box, self._steps, strict=True))
         _require(
-            moved <= MAX_SHARED_BYTES,
-            f"box {box} is {moved} bytes, but shared memory holds {MAX_SHARED_BYTES}; shrink it",
+            moved <= _MAX_BOX_BYTES,
+            f"box {box} is {moved} bytes, but shared memory holds {_MAX_BOX_BYTES}; shrink it",
         )
 
 

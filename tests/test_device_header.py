@@ -100,6 +100,13 @@ def test_element_strides_offset_and_strides():
 
 
 @pytest.mark.gpu
+def test_interleave():
+    x = GRID.reshape(4, 4, 16, 4)
+    shown, _ = copy_box(x, (1, 2, 4), (2, 1, 8), 2 * 8 * 16, interleave=16)
+    assert shown.tobytes() == x[1:3, 2, 4:12].tobytes()
+
+
+@pytest.mark.gpu
 def test_nan_fill_and_tf32():
     shown, _ = copy_box(GRID, (15, 0), (2, 4), 32, fill="nan")
     np.testing.assert_array_equal(shown.view(np.float32), [*GRID[15, :4], *[np.nan] * 4])

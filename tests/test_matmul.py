@@ -176,13 +176,12 @@ def test_fallback_warns_once(older_gpu, lenient):
 @pytest.mark.parametrize("sides", [(1000, 3000, 5000), (16, 4096, 14336), (4096, 4096, 512)])
 def test_random_data_is_rounded_once(dtype, sides):
     m, n, k = sides
-    a = jax.random.normal(jax.random.key(0), (m, k), dtype)
-    b = jax.random.normal(jax.random.key(1), (k, n), dtype)
-    got = poisoned(matmul, a, b)
-    want = jnp.matmul(jnp.float32(a), jnp.float32(b), precision="highest")
+    rng = np.random.default_rng(0)
+    a, b = (rng.standard_normal(shape, np.float32).astype(dtype) for shape in [(m, k), (k, n)])
+    got, want = np.float32(poisoned(matmul, a, b)), np.float32(a) @ np.float32(b)
     # Half a unit in the last place, and a little for the order of the float32 sums.
-    assert jnp.all(abs(got - want) <= abs(want) * float(jnp.finfo(dtype).eps) / 2 + k * 2e-6)
-    assert jnp.array_equal(got, matmul(a, b))
+    assert np.all(abs(got - want) <= abs(want) * float(jnp.finfo(dtype).eps) / 2 + k * 2e-6)
+    assert np.array_equal(got, np.float32(matmul(a, b)))
 
 
 @pytest.mark.gpu

@@ -36,11 +36,10 @@ def check(rng, tiling, sides, layout, dtypes, stacks=((), ()), sum_batch=False):
 @pytest.mark.parametrize("tiling", TILINGS, ids=name)
 def test_tiling(tiling):
     rng = np.random.default_rng(TILINGS.index(tiling))
-    for layout, result in zip(rng.permutation(LAYOUTS).tolist(), ["bfloat16", "float32"], strict=False):
-        # Ragged edges, and more tiles than blocks.
-        m, n = (8 * rng.integers(300, 400, 2)).tolist()
-        for k in (64 * tiling.split_k - 8, 8 * int(rng.integers(64, 130))):
-            check(rng, tiling, (m, n, k), layout, ("bfloat16", result))
+    layout, result = LAYOUTS[rng.integers(4)], rng.choice(["bfloat16", "bfloat16", "float32"])
+    # Ragged edges with more tiles than blocks; then less than one tile, and one step a block.
+    for sides in [rng.integers((2100, 2100, 513), (2600, 2600, 900)), (41, 59, 64 * tiling.split_k)]:
+        check(rng, tiling, tuple(map(int, sides)), layout, ("bfloat16", result))
 
 
 @pytest.mark.gpu

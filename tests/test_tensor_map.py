@@ -13,7 +13,7 @@ from tma_transpose import transpose
 from jax_ext import Buffer, TensorMap
 
 MATRIX = Buffer((512, 512), jnp.float16)
-CUBE = Buffer((8, 8, 24), jnp.float16)
+GROUPS = Buffer((2, 4, 8, 16), jnp.float16)
 
 
 @pytest.mark.parametrize(
@@ -40,9 +40,11 @@ CUBE = Buffer((8, 8, 24), jnp.float16)
         (MATRIX, (1, 8), {"l2_promotion": 32}, "l2_promotion is 32"),
         (MATRIX, (1, 8), {"fill": 0}, "fill is 0"),
         (MATRIX, (1, 8), {"float32_as": "tf32"}, "needs float32 elements"),
-        (MATRIX, (1, 8), {"interleave": 16}, "rank 3 or more"),
-        (CUBE, (1, 1, 8), {"interleave": 32}, "needs swizzle=32"),
-        (CUBE, (1, 1, 8), {"interleave": 32, "swizzle": 32}, "48 bytes.*multiple of 32"),
+        (MATRIX, (1, 8), {"interleave": 16}, "must be one group of 8 elements"),
+        (Buffer((8, 8, 8), jnp.float16), (1, 8), {"interleave": 16}, "rank 3 or more"),
+        (GROUPS, (1, 1, 8), {"interleave": 32}, "needs swizzle=32"),
+        (GROUPS, (1, 1, 8), {"interleave": 32, "swizzle": 32, "offset": 8}, "multiple of 32"),
+        (GROUPS, (1, 1, 8), {"interleave": 16, "shape": (2, 4, 17)}, "reach byte 2176"),
         (Buffer(64, jnp.int32), 4, {"fill": "nan"}, "needs floats"),
         (Buffer(64, jnp.float8_e4m3fn), 16, {"fill": "nan"}, "16 bits or more"),
         (Buffer(64, jnp.int4), 16, {}, "pass dtype='uint8'"),
@@ -77,7 +79,7 @@ def random_descriptor(rng):
     def pick(usual, odd, odds=0.03):
         return int(rng.choice(odd if rng.random() < odds else usual))
 
-    data_type, rank = int(rng.integers(len(DATA_TYPES))), pick([1, 2, 3, 4, 5], [6])
+    data_type, rank = int(rng.integers(len(DATA_TYPES))), int(rng.integers(1, 6))
     size = np.dtype(DATA_TYPES[data_type][0]).itemsize
     inner_box = pick([n // size for n in (16, 32, 48, 64, 128, 256)], range(258), 0.2)
     return {
@@ -98,16 +100,16 @@ def random_descriptor(rng):
 
 def our_complaint(d):
     name, float32_as = DATA_TYPES[d["data_type"]]
-    size = np.dtype(name).itemsize
+    size, interleave = np.dtype(name).itemsize, INTERLEAVES[d["interleave"]]
     try:
         TensorMap(
             Buffer(math.prod(d["dims"]) * 2**48, name),  # The driver does not know a buffer's end.
             d["box"][::-1],
             shape=d["dims"][::-1],
-            strides=[stride // size for stride in d["strides"][::-1]] + [1],
+            strides=[stride // size for stride in [*d["strides"][::-1], interleave or size]],
             offset=d["offset"] // size,
             element_strides=d["steps"][::-1],
-            interleave=INTERLEAVES[d["interleave"]],
+            interleave=interleave,
             swizzle=SWIZZLES[d["swizzle"]],
             l2_promotion=PROMOTIONS[d["promotion"]],
             fill=["zero", "nan"][d["fill"]],
@@ -143,6 +145,8 @@ def test_verdict_agrees_with_the_driver():
     rng, verdicts = np.random.default_rng(0), collections.Counter()
     for _ in range(10_000):
         descriptor = random_descriptor(rng)
+        if descriptor["interleave"] == 2:
+            descriptor["swizzle"] = 1  # cuda.h demands it and so do we, but driver 580 does not.
         complaint = our_complaint(descriptor)
         accepted = driver_accepts(descriptor, memory.unsafe_buffer_pointer())
         assert accepted == (complaint is None), (descriptor, complaint)

@@ -13,6 +13,8 @@ struct Config {
   static constexpr int kClusterM = CLUSTER_M, kClusterN = CLUSTER_N;
   static constexpr Major kMajorA = A_TRANSPOSED ? Major::kMN : Major::kK;
   static constexpr Major kMajorB = B_TRANSPOSED ? Major::kK : Major::kMN;
+  static constexpr Evict kEvictA = A_READ_ONCE ? Evict::kFirst : Evict::kNormal;
+  static constexpr Evict kEvictB = B_READ_ONCE ? Evict::kFirst : Evict::kNormal;
 };
 
 constexpr int kConsumers = Ring<Config>::kConsumers;
@@ -32,16 +34,19 @@ struct Problem {
   int steps;                // Panels along K.
   int summed_batches;       // Above 1 when the result is the sum of the batches' products.
   int a_batched, b_batched;
+  int last_row, last_column;  // Of a tile's corner.
+  int step_bytes;
 
   __device__ __forceinline__ int first_tile() const { return blockIdx.x / kClusterBlocks; }
   __device__ __forceinline__ int tile_stride() const { return gridDim.x / kClusterBlocks; }
 
-  // This block's part of a cluster's tile, in elements. It may lie wholly outside the result; the
-  // block still runs, since it loads for its neighbour.
+  // This block's part of a cluster's tile, in elements. TMA is several times slower outside an
+  // array, so a tile at the edge moves inwards, and repeats some of its neighbour's results.
   __device__ __forceinline__ Tile corner(int index) const {
     const Tile tile = schedule[index];
-    return {tile.batch, (tile.row * CLUSTER_M + cluster_rank() % CLUSTER_M) * TILE_M,
-            (tile.column * CLUSTER_N + cluster_rank() % CLUSTER_N) * TILE_N};
+    const Seat<Config> seat;
+    return {tile.batch, min((tile.row * CLUSTER_M + seat.row) * TILE_M, last_row),
+            min((tile.column * CLUSTER_N + seat.column) * TILE_N, last_column)};
   }
 
   __device__ __forceinline__ StepRange my_steps() const {
@@ -51,7 +56,7 @@ struct Problem {
 
 __device__ __forceinline__ void produce(Storage& storage, const Problem& problem,
                                         const TensorMap& a, const TensorMap& b) {
-  Producer<Config> producer({storage.stages, storage.barriers});
+  Producer<Config> producer({storage.stages, storage.barriers}, problem.step_bytes);
   const StepRange range = problem.my_steps();
   for (int i = problem.first_tile(); i < problem.schedule.count(); i += problem.tile_stride()) {
     const Tile tile = problem.corner(i);
@@ -88,7 +93,7 @@ __device__ __forceinline__ void consume(Storage& storage, const Problem& problem
   };
 
   // A 32-bit result has no room in registers beside the next tile, and a split has no next tile.
-  constexpr bool kStoreDuringNextTile = DEFER && sizeof(OUT) == 2 && SPLIT_K == 1;
+  constexpr bool kStoreDuringNextTile = sizeof(OUT) == 2 && SPLIT_K == 1;
   for (int i = problem.first_tile(); i < problem.schedule.count(); i += problem.tile_stride()) {
     consumer.multiply<kStoreDuringNextTile ? Output::kChunks : 0>(sum, steps, store_chunk);
     if constexpr (SPLIT_K > 1) {
@@ -100,7 +105,7 @@ __device__ __forceinline__ void consume(Storage& storage, const Problem& problem
     if constexpr (SPLIT_K > 1) break;
   }
   if constexpr (kStoreDuringNextTile) store_all();
-  if constexpr (SPLIT_K > 1) cluster_sync();
+  if constexpr (SPLIT_K > 1) cluster_sync_relaxed();
   output.finish();
 }
 
@@ -112,10 +117,10 @@ extern "C" __global__ void __launch_bounds__(128 * (kConsumers + 1), 1)
   // The shuffle tells the compiler that the value is uniform, which keeps it out of vector code.
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
 
-  if (threadIdx.x == 0) storage.barriers.init();
+  if (threadIdx.x < STAGES) storage.barriers.init(threadIdx.x);
   if (threadIdx.x == 32) tma_prefetch(a), tma_prefetch(b), tma_prefetch(out);
-  if constexpr (Ring<Config>::kBlocks > 1) {
-    cluster_sync();
+  if constexpr (Ring<Config>::kPartners > 1) {
+    cluster_sync_relaxed();
   } else {
     __syncthreads();
   }

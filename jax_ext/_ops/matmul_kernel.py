@@ -12,7 +12,7 @@ from jax_ext._compiler.headers import KERNELS
 from jax_ext._device import multiprocessor_count
 from jax_ext._kernel import kernel
 from jax_ext._launch import Launch
-from jax_ext._ops.matmul_tiling import PANEL, Problem, Tiling, choose_tiling
+from jax_ext._ops.matmul_tiling import PANEL, Load, Problem, Tiling, choose_tiling
 from jax_ext._tensor_map import TensorMap
 
 type Shape = tuple[int, ...]
@@ -41,7 +41,7 @@ class Form(NamedTuple):
     def problem(self, a: Shape, b: Shape) -> Problem:
         stack = math.prod(a[:-2] or b[:-2])
         batches, summed = (1, stack) if self.sum_batch else (stack, 1)
-        return Problem(*self.sides(a, b), batches, summed)
+        return Problem(*self.sides(a, b), batches, summed, self.transpose_a, self.transpose_b)
 
 
 def why_unsupported(a: jax.Array, b: jax.Array, form: Form) -> str | None:
@@ -72,38 +72,43 @@ def _with_aligned_rows(x: jax.Array) -> jax.Array:
     return jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, extra)]) if extra else x
 
 
-def _panels(x: Buffer, rows: int, promotion: Any) -> TensorMap:
-    shape = (1, *x.shape)[-3:]
-    return TensorMap(x, (1, rows, PANEL), shape=shape, swizzle=128, l2_promotion=promotion)
+def _operand_map(x: Buffer, load: Load) -> TensorMap:
+    return TensorMap(x, (1, load.box_rows, PANEL), shape=(1, *x.shape)[-3:], swizzle=128)
+
+
+def _last_corner(side: int, tile: int, contiguous: bool) -> int:
+    """A copy must start on 16 bytes along a dimension that is contiguous in any of the arrays."""
+    return max(0, side + (-side % 8 if contiguous else 0) - tile)
 
 
 @kernel(KERNELS / "matmul.cu", name="jax_ext_matmul")
 def _launch(a: Buffer, b: Buffer, *, form: Form, problem: Problem, tiling: Tiling) -> Launch:
     out = Buffer((problem.batches, problem.m, _aligned(problem.n, form.dtype)), form.dtype)
     rows, columns = tiling.cluster_tiles(problem)
-    knobs = dict(DEFER=1, A_ROWS=64, EVICT_A=0, EVICT_B=0, EVICT_OUT=0, promotion=256, band=0, clusters=0) | dict(tiling.knobs)
-    promotion = knobs.pop("promotion") or None
-    band, clusters = knobs.pop("band"), knobs.pop("clusters")
+    load_a, load_b = tiling.loads(problem)
     # The kernel's `Problem`.
     fields = {
         "batches": problem.batches,
         "rows": rows,
         "columns": columns,
-        "band": band or tiling.band(problem, multiprocessor_count()),
+        "band": tiling.band(problem, multiprocessor_count()),
         "steps": -(-problem.k // PANEL),
         "summed_batches": problem.summed_batches,
         "a_batched": a.ndim == 3,
         "b_batched": b.ndim == 3,
+        "last_row": _last_corner(problem.m, tiling.m, form.transpose_a),
+        "last_column": _last_corner(problem.n, tiling.n, True),
+        "step_bytes": (load_a.rows + load_b.rows) * 2 * PANEL,
     }
     return Launch(
         args=[
-            _panels(a, knobs["A_ROWS"], promotion),
-            _panels(b, PANEL, promotion),
+            _operand_map(a, load_a),
+            _operand_map(b, load_b),
             TensorMap(out, (1, _WARP_ROWS, 128 // out.dtype.itemsize), swizzle=128),
             np.array(tuple(fields.values()), [(name, np.int32) for name in fields]),
         ],
         outputs=out,
-        grid=(clusters or tiling.clusters(problem, multiprocessor_count())) * tiling.cluster_size,
+        grid=tiling.clusters(problem, multiprocessor_count()) * tiling.cluster_size,
         block=128 * (tiling.consumers + 1),
         cluster=tiling.cluster_size,
         shared_memory=tiling.shared_bytes,
@@ -112,6 +117,9 @@ def _launch(a: Buffer, b: Buffer, *, form: Form, problem: Problem, tiling: Tilin
             "OUT": out.dtype,
             "A_TRANSPOSED": form.transpose_a,
             "B_TRANSPOSED": form.transpose_b,
+            # Marking such an operand as the first to leave L2 makes it stream a tenth faster.
+            "A_READ_ONCE": columns == 1 and a.size >= b.size,
+            "B_READ_ONCE": rows == 1 and b.size >= a.size,
             "TILE_M": tiling.m,
             "TILE_N": tiling.n,
             "CLUSTER_M": tiling.cluster_m,
@@ -119,6 +127,5 @@ def _launch(a: Buffer, b: Buffer, *, form: Form, problem: Problem, tiling: Tilin
             "SPLIT_K": tiling.split_k,
             "STAGES": tiling.stages,
             "SHARED_BYTES": tiling.shared_bytes,
-            **knobs,
         },
     )

@@ -12,9 +12,21 @@ _STAGING_BYTES = 16 * 1024  # For each consumer warpgroup.
 _BARRIER_BYTES = 1024
 _MAX_STAGES = 12
 
+_TILES = [(128, n) for n in (256, 224, 192, 160, 128, 64)] + [(64, n) for n in (256, 192, 128, 64)]
+_CLUSTERS = [(1, 1), (2, 1), (1, 2), (2, 2), (4, 1), (4, 2)]
+_SPLITS = [2, 3, 4, 8]
+
+# A cluster cannot span two of the chip's groups of multiprocessors, so larger ones leave some
+# idle. From cuOccupancyMaxActiveClusters; a wrong figure costs time, never correctness.
+_USABLE_OF_132 = {1: 132, 2: 132, 3: 117, 4: 120, 8: 120}
+
 
 def _ceil_div(a: int, b: int) -> int:
     return -(-a // b)
+
+
+def _whole_panels(side: int) -> int:
+    return PANEL * _ceil_div(side, PANEL)
 
 
 class Problem(NamedTuple):
@@ -23,10 +35,33 @@ class Problem(NamedTuple):
     k: int
     batches: int = 1  # Of the result.
     summed_batches: int = 1  # Products that add up to one matrix of the result.
+    transpose_a: bool = False
+    transpose_b: bool = False
 
     @property
     def steps(self) -> int:
         return self.summed_batches * _ceil_div(self.k, PANEL)
+
+
+class Load(NamedTuple):
+    """How one operand's tile reaches a block in each step, in rows of 128 bytes."""
+
+    rows: int  # That arrive.
+    issued: int  # That this block fetches from L2.
+    box_rows: int  # Of one copy.
+    straddling: float  # The share of rows that lie across two cache lines.
+    k_major: bool
+
+
+def _load(side: int, k: int, tile: int, sharers: int, k_major: bool) -> Load:
+    if k_major:
+        # Rows past a short operand only feed results that are never stored, so they stay unloaded.
+        rows = min(tile, side) if sharers == 1 else tile
+        box_rows, alignment = rows // sharers, math.gcd(_ceil_div(k, 8), 8)
+    else:
+        rows = _whole_panels(tile)
+        box_rows, alignment = PANEL // sharers, math.gcd(_ceil_div(side, 8), tile // 8, 8)
+    return Load(rows, rows // sharers, box_rows, 1 - alignment / 8, k_major)
 
 
 class Tiling(NamedTuple):
@@ -37,8 +72,6 @@ class Tiling(NamedTuple):
     cluster_m: int = 1
     cluster_n: int = 1
     split_k: int = 1
-    max_stages: int = _MAX_STAGES
-    knobs: tuple = ()
 
     @property
     def consumers(self) -> int:
@@ -50,16 +83,22 @@ class Tiling(NamedTuple):
 
     @property
     def stage_bytes(self) -> int:
-        return (self.m + self.n) * PANEL * 2
+        return (self.m + _whole_panels(self.n)) * PANEL * 2
 
     @property
     def stages(self) -> int:
         room = MAX_SHARED_BYTES - self.consumers * _STAGING_BYTES - _BARRIER_BYTES
-        return min(room // self.stage_bytes, self.max_stages)
+        return min(room // self.stage_bytes, _MAX_STAGES)
 
     @property
     def shared_bytes(self) -> int:
         return self.stages * self.stage_bytes + self.consumers * _STAGING_BYTES + _BARRIER_BYTES
+
+    def loads(self, problem: Problem) -> tuple[Load, Load]:
+        return (
+            _load(problem.m, problem.k, self.m, self.cluster_n, not problem.transpose_a),
+            _load(problem.n, problem.k, self.n, self.cluster_m, problem.transpose_b),
+        )
 
     def cluster_tiles(self, problem: Problem) -> tuple[int, int]:
         """How many clusters' tiles cover one matrix of the result, down and across."""
@@ -72,7 +111,8 @@ class Tiling(NamedTuple):
         return problem.batches * math.prod(self.cluster_tiles(problem))
 
     def waves(self, problem: Problem, multiprocessors: int) -> int:
-        return _ceil_div(self.tile_count(problem), max(1, multiprocessors // self.cluster_size))
+        usable = multiprocessors * _USABLE_OF_132[self.cluster_size] // 132
+        return _ceil_div(self.tile_count(problem), max(1, usable // self.cluster_size))
 
     def clusters(self, problem: Problem, multiprocessors: int) -> int:
         """The fewest clusters that finish in the same number of waves."""
@@ -88,21 +128,23 @@ class Tiling(NamedTuple):
 
 
 def candidates(problem: Problem) -> Iterator[Tiling]:
-    for m in (128, 64):
-        for n in (256, 192, 128, 64):
-            yield Tiling(m, n)
-            if problem.m > m:
-                yield Tiling(m, n, cluster_m=2)
-            if problem.n > n and m > 64:
-                yield Tiling(m, n, cluster_n=2)
-            yield from (Tiling(m, n, split_k=s) for s in (2, 4, 8) if s <= problem.steps)
+    for m, n in _TILES:
+        for down, across in _CLUSTERS:
+            fills = problem.m > (down - 1) * m and problem.n > (across - 1) * n
+            # A shared tile is loaded whole, and TMA is slow outside an array.
+            if fills and (across == 1 or problem.m >= m):
+                yield Tiling(m, n, down, across)
+        yield from (Tiling(m, n, split_k=parts) for parts in _SPLITS if parts <= problem.steps)
 
 
 def estimated_microseconds(problem: Problem, tiling: Tiling, multiprocessors: int) -> float:
-    loaded = (min(tiling.m, problem.m) / tiling.cluster_n + tiling.n / tiling.cluster_m) * 128
-    step = max(tiling.m * tiling.n / 32, loaded / 30) / 1700
-    steps = _ceil_div(problem.steps, tiling.split_k)
-    return tiling.waves(problem, multiprocessors) * (steps * step + 2 * (tiling.split_k > 1)) + 0.01 * tiling.cluster_n - 0.02 * tiling.cluster_m
+    L = tiling.loads(problem); area = tiling.m * tiling.n / 32768; t = tiling; p = problem
+    s = -(-p.steps // t.split_k)
+    rq = sum(l.issued * (1 + l.straddling) for l in L)
+    step = ((.55 * area) ** 4 + (.074 + .5 * sum(l.rows for l in L) / 1000) ** 4) ** .25
+    busy = t.waves(p, multiprocessors) * (s * step + area + (t.split_k > 1) * (1.5 + t.split_k * area))
+    by = 2 * (p.m * p.k + p.k * p.n + p.m * p.n)
+    return 2.5 + (busy**4 + (by / 3.5e6) ** 4 + (rq * s * t.tile_count(p) * t.cluster_size / 68e3) ** 4) ** .25
 
 
 def choose_tiling(problem: Problem, multiprocessors: int) -> Tiling:

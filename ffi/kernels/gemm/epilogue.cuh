@@ -19,18 +19,17 @@ template <typename Out, int kTileN>
 class WarpOutput {
  public:
   static constexpr int kChunkColumns = 128 / sizeof(Out);
-  static constexpr int kChunks = kTileN / kChunkColumns;
+  static constexpr int kChunks = (kTileN + kChunkColumns - 1) / kChunkColumns;
 
   __device__ explicit WarpOutput(WarpStaging& staging) : staging_(staging) {}
 
   __device__ __forceinline__ void take(const Accumulator<kTileN>& sum) {
 #pragma unroll
-    for (int i = 0; i < kChunks * kWords; ++i) {
-      uint32_t& word = words_[i / kWords][i % kWords];
+    for (int i = 0; i < kWords; ++i) {
       if constexpr (sizeof(Out) == 4) {
-        word = __float_as_uint(sum.values[i]);
+        words_[i] = __float_as_uint(sum.values[i]);
       } else {
-        word = round_pair(sum.values[2 * i], sum.values[2 * i + 1]);
+        words_[i] = round_pair(sum.values[2 * i], sum.values[2 * i + 1]);
       }
     }
   }
@@ -40,15 +39,17 @@ class WarpOutput {
   __device__ __forceinline__ void store_chunk(int chunk, const TensorMap& map, int batch, int row,
                                               int column) {
     const bool leader = threadIdx.x % 32 == 0;
+    // A last chunk that would be too narrow overlaps the one before.
+    const int first = chunk + 1 < kChunks ? chunk * kChunkColumns : kTileN - kChunkColumns;
     void* staged = staging_.chunks[turn_];
     turn_ ^= 1;
     if (leader) tma_store_wait_read<1>();
     __syncwarp();
-    stage(words_[chunk], shared_address(staged));
+    stage(words_ + first * kWords / kTileN, shared_address(staged));
     fence_async_proxy();
     __syncwarp();
     if (leader) {
-      tma_store<Evict(EVICT_OUT)>(map, staged, batch, row, column + chunk * kChunkColumns);
+      tma_store(map, staged, batch, row, column + first);
       tma_store_commit();
     }
   }
@@ -59,7 +60,7 @@ class WarpOutput {
   }
 
  private:
-  static constexpr int kWords = 16;  // Of one chunk, in each thread.
+  static constexpr int kWords = Accumulator<kTileN>::kCount * sizeof(Out) / 4;
 
   static __device__ __forceinline__ uint32_t round_pair(float low, float high) {
     uint32_t pair;
@@ -76,7 +77,7 @@ class WarpOutput {
     return row * 128 + (piece ^ row % 8) * 16;
   }
 
-  static __device__ __forceinline__ void stage(const uint32_t (&words)[kWords], uint32_t base) {
+  static __device__ __forceinline__ void stage(const uint32_t* words, uint32_t base) {
     const int lane = threadIdx.x % 32;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
@@ -98,7 +99,7 @@ class WarpOutput {
   }
 
   WarpStaging& staging_;
-  uint32_t words_[kChunks][kWords];
+  uint32_t words_[kWords];
   int turn_ = 0;
 };
 

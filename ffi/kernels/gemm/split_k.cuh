@@ -7,30 +7,28 @@
 namespace jax_ext::gemm {
 
 // All `kThreads` consumer threads of each block call this, with `space` at the same address.
-// Each warp's rows are summed in one block; there it returns true. Call cluster_sync() before
+// Each warp's rows are summed in one block; there it returns true. Meet the cluster again before
 // exiting, since other blocks may still be reading.
 template <int kParts, int kThreads, int kN>
 __device__ __forceinline__ bool sum_across_cluster(Accumulator<kN>& sum, void* space) {
   constexpr int kVectors = Accumulator<kN>::kCount / 4;
   float4* mine = static_cast<float4*>(space) + threadIdx.x;
-  const int rank = cluster_rank();
-  const bool owner = threadIdx.x / 32 % kParts == rank;
 
   // `space` may be operand stages that a slower warp is still multiplying.
   asm volatile("bar.sync 1, %0;" ::"n"(kThreads) : "memory");
-  if (!owner) {
 #pragma unroll
-    for (int i = 0; i < kVectors; ++i) {
-      const float* four = sum.values + 4 * i;
-      mine[i * kThreads] = {four[0], four[1], four[2], four[3]};
-    }
+  for (int i = 0; i < kVectors; ++i) {
+    float* four = sum.values + 4 * i;
+    mine[i * kThreads] = {four[0], four[1], four[2], four[3]};
+    four[0] = four[1] = four[2] = four[3] = 0;
   }
   cluster_sync();
-  if (!owner) return false;
+  if (threadIdx.x / 32 % kParts != cluster_rank()) return false;
 
+  // The order is the same whichever block sums, so tiles that overlap write the same bits.
 #pragma unroll 1
-  for (int other = 1; other < kParts; ++other) {
-    const uint32_t theirs = cluster_address(mine, (rank + other) % kParts);
+  for (int rank = 0; rank < kParts; ++rank) {
+    const uint32_t theirs = cluster_address(mine, rank);
 #pragma unroll
     for (int i = 0; i < kVectors; ++i) {
       float4 part;

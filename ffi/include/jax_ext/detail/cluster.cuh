@@ -15,6 +15,11 @@ __device__ __forceinline__ void cluster_sync() {
   asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
 }
 
+// The same barrier, but it orders only Mbarrier::init, which makes it much cheaper.
+__device__ __forceinline__ void cluster_sync_relaxed() {
+  asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+}
+
 // Where block `rank` of the cluster keeps what this block keeps at `pointer`, for PTX's
 // shared::cluster instructions.
 __device__ __forceinline__ uint32_t cluster_address(const void* pointer, int rank) {

@@ -11,10 +11,11 @@ namespace jax_ext {
 // A barrier in shared memory. A phase ends when all its arrivals and expected bytes have come.
 class Mbarrier {
  public:
-  // One thread calls this; then __syncthreads(), or cluster_sync() if other blocks use it.
+  // One thread calls this; then __syncthreads(), or a cluster barrier if other blocks use it.
   __device__ __forceinline__ void init(uint32_t arrivals) {
     asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(arrivals)
                  : "memory");
+    asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
     fence_async_proxy();
   }
 

@@ -75,21 +75,30 @@ __device__ __forceinline__ void pin(Accumulator<kN>& sum) {
 #define JAX_EXT_NAMES_4 "%0,%1,%2,%3"
 #define JAX_EXT_NAMES_8 JAX_EXT_NAMES_4 ",%4,%5,%6,%7"
 #define JAX_EXT_NAMES_16 JAX_EXT_NAMES_8 ",%8,%9,%10,%11,%12,%13,%14,%15"
-#define JAX_EXT_NAMES_32 JAX_EXT_NAMES_16 ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
-#define JAX_EXT_NAMES_48 JAX_EXT_NAMES_32 ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47"
-#define JAX_EXT_NAMES_64 JAX_EXT_NAMES_48 ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
-#define JAX_EXT_NAMES_96 JAX_EXT_NAMES_64 ",%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79" \
+#define JAX_EXT_NAMES_32 JAX_EXT_NAMES_16 \
+  ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
+#define JAX_EXT_NAMES_48 JAX_EXT_NAMES_32 \
+  ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47"
+#define JAX_EXT_NAMES_64 JAX_EXT_NAMES_48 \
+  ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
+#define JAX_EXT_NAMES_80 JAX_EXT_NAMES_64 \
+  ",%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79"
+#define JAX_EXT_NAMES_96 JAX_EXT_NAMES_80 \
   ",%80,%81,%82,%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95"
-#define JAX_EXT_NAMES_128 JAX_EXT_NAMES_96 ",%96,%97,%98,%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109,%110,%111" \
+#define JAX_EXT_NAMES_112 JAX_EXT_NAMES_96 \
+  ",%96,%97,%98,%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109,%110,%111"
+#define JAX_EXT_NAMES_128 JAX_EXT_NAMES_112 \
   ",%112,%113,%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127"
 #define JAX_EXT_OPERANDS_4(d) "+f"((d)[0]), "+f"((d)[1]), "+f"((d)[2]), "+f"((d)[3])
 #define JAX_EXT_OPERANDS_8(d) JAX_EXT_OPERANDS_4(d), JAX_EXT_OPERANDS_4(d + 4)
 #define JAX_EXT_OPERANDS_16(d) JAX_EXT_OPERANDS_8(d), JAX_EXT_OPERANDS_8(d + 8)
 #define JAX_EXT_OPERANDS_32(d) JAX_EXT_OPERANDS_16(d), JAX_EXT_OPERANDS_16(d + 16)
 #define JAX_EXT_OPERANDS_48(d) JAX_EXT_OPERANDS_32(d), JAX_EXT_OPERANDS_16(d + 32)
-#define JAX_EXT_OPERANDS_64(d) JAX_EXT_OPERANDS_32(d), JAX_EXT_OPERANDS_32(d + 32)
-#define JAX_EXT_OPERANDS_96(d) JAX_EXT_OPERANDS_64(d), JAX_EXT_OPERANDS_32(d + 64)
-#define JAX_EXT_OPERANDS_128(d) JAX_EXT_OPERANDS_64(d), JAX_EXT_OPERANDS_64(d + 64)
+#define JAX_EXT_OPERANDS_64(d) JAX_EXT_OPERANDS_48(d), JAX_EXT_OPERANDS_16(d + 48)
+#define JAX_EXT_OPERANDS_80(d) JAX_EXT_OPERANDS_64(d), JAX_EXT_OPERANDS_16(d + 64)
+#define JAX_EXT_OPERANDS_96(d) JAX_EXT_OPERANDS_80(d), JAX_EXT_OPERANDS_16(d + 80)
+#define JAX_EXT_OPERANDS_112(d) JAX_EXT_OPERANDS_96(d), JAX_EXT_OPERANDS_16(d + 96)
+#define JAX_EXT_OPERANDS_128(d) JAX_EXT_OPERANDS_112(d), JAX_EXT_OPERANDS_16(d + 112)
 #define JAX_EXT_WGMMA_OF(type, n, count, a_name, b_name, add_name, a_major, b_major)       \
   asm volatile("{ .reg .pred add; setp.ne.b32 add, " add_name ", 0;\n"                     \
                "  wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type           \
@@ -108,15 +117,17 @@ __device__ __forceinline__ void wgmma(Accumulator<kN>& sum, WgmmaTile<kMajorA, k
                                       WgmmaTile<kMajorB, kSwizzleB> b, bool accumulate) {
   static_assert(detail::kSame<T, __half> || detail::kSame<T, __nv_bfloat16>,
                 "wgmma takes __half or __nv_bfloat16");
-  static_assert(kN == 8 || kN == 16 || kN == 32 || kN == 96 || (kN % 64 == 0 && kN <= 256),
-                "the accumulator's width must be 8, 16, 32, 64, 96, 128, 192 or 256");
+  static_assert(kN == 8 || kN == 16 || (kN % 32 == 0 && kN <= 256),
+                "the accumulator's width must be 8, 16 or a multiple of 32 up to 256");
   JAX_EXT_WGMMA(8, 4, "%4", "%5", "%6", "%7", "%8")
   JAX_EXT_WGMMA(16, 8, "%8", "%9", "%10", "%11", "%12")
   JAX_EXT_WGMMA(32, 16, "%16", "%17", "%18", "%19", "%20")
   JAX_EXT_WGMMA(64, 32, "%32", "%33", "%34", "%35", "%36")
   JAX_EXT_WGMMA(96, 48, "%48", "%49", "%50", "%51", "%52")
   JAX_EXT_WGMMA(128, 64, "%64", "%65", "%66", "%67", "%68")
+  JAX_EXT_WGMMA(160, 80, "%80", "%81", "%82", "%83", "%84")
   JAX_EXT_WGMMA(192, 96, "%96", "%97", "%98", "%99", "%100")
+  JAX_EXT_WGMMA(224, 112, "%112", "%113", "%114", "%115", "%116")
   JAX_EXT_WGMMA(256, 128, "%128", "%129", "%130", "%131", "%132")
 }
 // clang-format on
