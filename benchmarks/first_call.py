@@ -19,7 +19,9 @@ SHAPES = [(4096, 4096, 4096), (16, 4096, 14336), (1000, 3000, 5000)]
 def first_calls() -> None:
     timing.start()
     for m, n, k in SHAPES:
-        (inputs,) = jax.block_until_ready(timing.random_inputs([(m, k), (k, n)], "bfloat16", most=1))
+        (inputs,) = jax.block_until_ready(
+            timing.random_inputs([(m, k), (k, n)], "bfloat16", most=1)
+        )
         begin = time.perf_counter()
         jax.jit(jax_ext.matmul)(*inputs).block_until_ready()
         seconds = time.perf_counter() - begin

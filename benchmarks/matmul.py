@@ -73,7 +73,9 @@ def compare(
     line += f" | Pallas {min(times.values()):7.1f} us" if times else f" | {'':17}"
     line += f" | speed over XLA's {timing.verdict(xla / ours, TARGETS.get(sides))}"
     if sustained:
-        hot = timing.sustained_microseconds({name: programs[name] for name in ("ours", "XLA")}, sets)
+        hot = timing.sustained_microseconds(
+            {name: programs[name] for name in ("ours", "XLA")}, sets
+        )
         line += f" | sustained {hot['ours']:.1f} us, {hot['XLA'] / hot['ours']:.3f}"
     print(line, flush=True)
 

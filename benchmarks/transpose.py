@@ -20,7 +20,9 @@ def main() -> None:
         assert jnp.array_equal(example["transpose"](x), x.T)
         programs = {name: timing.over_sets(function) for name, function in functions.items()}
         times = timing.device_microseconds(programs, sets)
-        rates = ", ".join(f"{name} {2 * x.nbytes / us / 1e6:.2f} TB/s" for name, us in times.items())
+        rates = ", ".join(
+            f"{name} {2 * x.nbytes / us / 1e6:.2f} TB/s" for name, us in times.items()
+        )
         ratio = timing.verdict(times["copy"] / times["ours"], TARGET)
         print(f"{shape} {dtype}: {rates} | speed over the copy's {ratio}", flush=True)
 

@@ -45,7 +45,9 @@ def run(
             place = {"LOCAL_RANKS": f"{port} {ranks} {rank} {rank % max(gpus, 1)}"}
             log = logs[rank] if logs else None
             command = [sys.executable, *arguments]
-            processes.append(subprocess.Popen(command, env=settings | place, stdout=log, stderr=log))
+            processes.append(
+                subprocess.Popen(command, env=settings | place, stdout=log, stderr=log)
+            )
         while time.monotonic() < end:
             codes = [process.poll() for process in processes]
             if any(codes) or None not in codes:

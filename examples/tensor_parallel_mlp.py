@@ -127,7 +127,9 @@ def run(options: argparse.Namespace) -> None:
         w = seeded_weights(*((4096, 14336) if on_gpu else (256, 768)))
     hidden, width = w.gate.shape
     if width % jax.device_count():
-        sys.exit(f"The width {width} does not split over {jax.device_count()} ranks; change --ranks.")
+        sys.exit(
+            f"The width {width} does not split over {jax.device_count()} ranks; change --ranks."
+        )
     tokens = options.tokens or (2048 if on_gpu else 128)
     inputs = (seeded(3, tokens, hidden), w, seeded(4, tokens, hidden))
 

@@ -108,14 +108,18 @@ def make_plan(code: Code, operands: Sequence[Buffer], launch: Launch) -> Plan:
 
 def _check_outputs(outputs: Sequence[object], available: Sequence[Buffer]) -> None:
     if not outputs:
-        raise ValueError("outputs is empty, so JAX would drop the call; list what the kernel writes")
+        raise ValueError(
+            "outputs is empty, so JAX would drop the call; list what the kernel writes"
+        )
     for at, output in enumerate(outputs):
         if not isinstance(output, Buffer):
             raise TypeError(f"outputs holds {output!r}; use a jax_ext.Buffer")
         if output in outputs[:at]:
             raise ValueError(f"outputs holds {output} twice; list each buffer once")
         if output not in available:
-            raise ValueError(f"output {at}, {output}, is never passed to the kernel; add it to args")
+            raise ValueError(
+                f"output {at}, {output}, is never passed to the kernel; add it to args"
+            )
 
 
 def _geometry(launch: Launch) -> tuple[Triple, Triple, Triple]:

@@ -43,7 +43,9 @@ def _spell(expected: ParameterType) -> str:
         return f"a pointer to {expected.pointee}"
     if expected.kind in (None, "struct"):
         return f"a {expected.kind or 'value'} of {expected.size} bytes"
-    return f"a {expected.kind}" if expected.kind in ("pointer", "tensor map") else str(expected.kind)
+    return (
+        f"a {expected.kind}" if expected.kind in ("pointer", "tensor map") else str(expected.kind)
+    )
 
 
 def _expect(expected: ParameterType, size: int, kinds: Sequence[str], what: str) -> None:

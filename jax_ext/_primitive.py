@@ -95,7 +95,9 @@ def _lower_cuda(
 def _without_launch(plan: Plan, *operands: jax.Array) -> list[jax.Array]:
     """With no blocks, every output is empty or an operand left as it was."""
     return [
-        jnp.zeros(output.shape, output.dtype) if output.operand is None else operands[output.operand]
+        jnp.zeros(output.shape, output.dtype)
+        if output.operand is None
+        else operands[output.operand]
         for output in plan.outputs
     ]
 

@@ -152,7 +152,9 @@ class TensorMap:
         size, strides = self._dtype.itemsize, self._strides
         alignment = 32 if self._interleave == 32 else 16
         multiple = f"a multiple of {alignment} bytes ({alignment // size} {self._dtype} elements)"
-        _require(strides[-1] == self._group, f"strides is {strides}, but the last must be {self._group}")
+        _require(
+            strides[-1] == self._group, f"strides is {strides}, but the last must be {self._group}"
+        )
         for axis, stride in enumerate(strides[:-1]):
             subject = f"strides[{axis}] of shape {self._shape} is {stride * size} bytes"
             _require(0 <= stride * size < 2**40, f"{subject}, but must be from 0 to below 2**40")

@@ -119,7 +119,9 @@ def subgroups(mesh):
     x = whole_numbers(0, (mesh.size, 50), np.float32)
     half = mesh.size // 2
     grid, blocks = Mesh(mesh.devices.reshape(2, half), ("a", "b")), x.reshape(2, half, 50)
-    got = per_rank(grid, lambda x: [psum(x, axes) for axes in ("a", "b", ("b", "a"))], P(("a", "b")))
+    got = per_rank(
+        grid, lambda x: [psum(x, axes) for axes in ("a", "b", ("b", "a"))], P(("a", "b"))
+    )
     assert_shards(got(x), [np.tile(blocks.sum(0), (2, 1)), blocks.sum(1).repeat(half, 0), x.sum(0)])
 
     partly_manual = per_rank(grid, lambda x: psum(x, "a"), P("a"), axis_names={"a"})

@@ -38,7 +38,10 @@ def test_tiling(tiling):
     rng = np.random.default_rng(TILINGS.index(tiling))
     layout, result = LAYOUTS[rng.integers(4)], rng.choice(["bfloat16", "bfloat16", "float32"])
     # Ragged edges with more tiles than blocks; then less than one tile, and one step a block.
-    for sides in [rng.integers((2100, 2100, 513), (2600, 2600, 900)), (41, 59, 64 * tiling.split_k)]:
+    for sides in [
+        rng.integers((2100, 2100, 513), (2600, 2600, 900)),
+        (41, 59, 64 * tiling.split_k),
+    ]:
         check(rng, tiling, tuple(map(int, sides)), layout, ("bfloat16", result))
 
 

@@ -87,7 +87,8 @@ def random_descriptor(rng):
         "offset": pick([0, 32, 256], [8, 16, 48], 0.1),
         "dims": [pick([1, 3, 64, 1000], [0, 2**32, 2**32 + 1]) for _ in range(rank)],
         "strides": [
-            pick([32, 4096, 1 << 20], [0, 8, 16, 48, 2**40 - 32, 2**40], 0.1) for _ in range(rank - 1)
+            pick([32, 4096, 1 << 20], [0, 8, 16, 48, 2**40 - 32, 2**40], 0.1)
+            for _ in range(rank - 1)
         ],
         "box": [inner_box] + [pick([1, 2, 7, 16], range(258), 0.3) for _ in range(rank - 1)],
         "steps": [pick([1], range(10), 0.2) for _ in range(rank)],

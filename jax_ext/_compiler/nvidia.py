@@ -64,7 +64,9 @@ def assemble_ptx(ptx: str, name: str, architecture: str) -> bytes:
     except nvjitlink.nvJitLinkError:
         log = bytearray(nvjitlink.get_error_log_size(linker))
         nvjitlink.get_error_log(linker, log)
-        raise CompileError(f"the PTX of kernel '{name}' did not assemble:\n{log.decode()}") from None
+        raise CompileError(
+            f"the PTX of kernel '{name}' did not assemble:\n{log.decode()}"
+        ) from None
     finally:
         nvjitlink.destroy(linker)
 

@@ -58,7 +58,9 @@ def why_unsupported(a: jax.Array, b: jax.Array, form: Form) -> str | None:
 def multiply(a: jax.Array, b: jax.Array, form: Form, tiling: Tiling | None = None) -> jax.Array:
     problem = form.problem(a.shape, b.shape)
     tiling = tiling or choose_tiling(problem, multiprocessor_count())
-    padded = _launch(_with_aligned_rows(a), _with_aligned_rows(b), form=form, problem=problem, tiling=tiling)
+    padded = _launch(
+        _with_aligned_rows(a), _with_aligned_rows(b), form=form, problem=problem, tiling=tiling
+    )
     return padded[..., : problem.n].reshape(form.result_shape(a.shape, b.shape))
 
 

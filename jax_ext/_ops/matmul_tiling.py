@@ -50,7 +50,6 @@ class Load(NamedTuple):
     issued: int  # That this block fetches from L2.
     box_rows: int  # Of one copy.
     straddling: float  # The share of rows that lie across two cache lines.
-    k_major: bool
 
 
 def _load(side: int, k: int, tile: int, sharers: int, k_major: bool) -> Load:
@@ -61,7 +60,7 @@ def _load(side: int, k: int, tile: int, sharers: int, k_major: bool) -> Load:
     else:
         rows = _whole_panels(tile)
         box_rows, alignment = PANEL // sharers, math.gcd(_ceil_div(side, 8), tile // 8, 8)
-    return Load(rows, rows // sharers, box_rows, 1 - alignment / 8, k_major)
+    return Load(rows, rows // sharers, box_rows, 1 - alignment / 8)
 
 
 class Tiling(NamedTuple):
@@ -138,13 +137,27 @@ def candidates(problem: Problem) -> Iterator[Tiling]:
 
 
 def estimated_microseconds(problem: Problem, tiling: Tiling, multiprocessors: int) -> float:
-    L = tiling.loads(problem); area = tiling.m * tiling.n / 32768; t = tiling; p = problem
-    s = -(-p.steps // t.split_k)
-    rq = sum(l.issued * (1 + l.straddling) for l in L)
-    step = ((.55 * area) ** 4 + (.074 + .5 * sum(l.rows for l in L) / 1000) ** 4) ** .25
-    busy = t.waves(p, multiprocessors) * (s * step + area + (t.split_k > 1) * (1.5 + t.split_k * area))
-    by = 2 * (p.m * p.k + p.k * p.n + p.m * p.n)
-    return 2.5 + (busy**4 + (by / 3.5e6) ** 4 + (rq * s * t.tile_count(p) * t.cluster_size / 68e3) ** 4) ** .25
+    """The coefficients are a least-squares fit to benchmarks/matmul_tilings.py on an H200."""
+    loads, waves = tiling.loads(problem), tiling.waves(problem, multiprocessors)
+    steps = _ceil_div(problem.steps, tiling.split_k)
+    area = tiling.m * tiling.n / (128 * 256)
+
+    # A step waits for the tensor cores or for its rows to arrive; a tile ends with its store.
+    step = max(0.584 * area, 0.04 + sum(load.rows for load in loads) / 1190)
+    in_blocks = waves * (steps * step + 1.2 * area)
+
+    # L2 serves a fixed number of lines a microsecond, to all blocks together.
+    lines = sum(load.issued * (1 + load.straddling) for load in loads)
+    in_l2 = lines * steps * tiling.tile_count(problem) * tiling.cluster_size / 72_000
+
+    m, n, k = problem.m, problem.n, problem.k
+    in_memory = 2 * problem.batches * (problem.summed_batches * (m + n) * k + m * n) / 4.5e6
+
+    # The three overlap, though not perfectly when they are close.
+    overlapped = (in_blocks**4 + in_l2**4 + in_memory**4) ** (1 / 4)
+    if tiling.split_k > 1:
+        return 2.5 + overlapped + waves * (2.5 + 1.2 * tiling.split_k * area)
+    return 2.5 + overlapped + 0.07 * (tiling.cluster_size - 1)
 
 
 def choose_tiling(problem: Problem, multiprocessors: int) -> Tiling:

@@ -28,7 +28,8 @@ struct Seat {
   static constexpr int kRows = Config::kClusterM, kColumns = Config::kClusterN;
 
   __device__ __forceinline__ Seat()
-      : row(cluster_rank() % unsigned(kRows)), column(cluster_rank() / unsigned(kRows) % kColumns) {}
+      : row(cluster_rank() % unsigned(kRows)),
+        column(cluster_rank() / unsigned(kRows) % kColumns) {}
 
   __device__ __forceinline__ uint16_t column_mask() const {
     return ((1 << kRows) - 1) << column * kRows;
@@ -83,8 +84,10 @@ class Producer {
     wait_until_free();
     auto& stage = ring_.stages[ring_.stage];
     ring_.barriers.loaded[ring_.stage].arrive_expecting(step_bytes_);
-    load<Config::kMajorA, Config::kTileM, Config::kClusterN, Config::kEvictA>(stage.a[0], a, seat_.column, seat_.row_mask());
-    load<Config::kMajorB, Config::kTileN, Config::kClusterM, Config::kEvictB>(stage.b[0], b, seat_.row, seat_.column_mask());
+    load<Config::kMajorA, Config::kTileM, Config::kClusterN, Config::kEvictA>(
+        stage.a[0], a, seat_.column, seat_.row_mask());
+    load<Config::kMajorB, Config::kTileN, Config::kClusterM, Config::kEvictB>(
+        stage.b[0], b, seat_.row, seat_.column_mask());
     ring_.advance();
   }
 
@@ -103,7 +106,8 @@ class Producer {
 
   // Each of the `kSharers` blocks that need a tile loads one share of its rows for them all.
   template <Major kMajor, int kExtent, int kSharers, Evict kEvict>
-  __device__ __forceinline__ void load(unsigned char* tile, Operand at, int share, uint16_t sharers) {
+  __device__ __forceinline__ void load(unsigned char* tile, Operand at, int share,
+                                       uint16_t sharers) {
     Mbarrier& loaded = ring_.barriers.loaded[ring_.stage];
     auto copy = [&](unsigned char* to, int row, int column) {
       if constexpr (kSharers > 1) {
