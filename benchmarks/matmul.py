@@ -67,9 +67,9 @@ def compare(
     times = timing.device_microseconds(programs, sets)
     ours, xla = times.pop("ours"), times.pop("XLA")
     m, n, k = sides
-    # A fused multiply-add is two operations; every operand is moved at least once.
-    rates = f"{2 * m * n * k / ours / 1e6:4.0f} TFLOP/s {2 * (m * k + k * n + m * n) / ours / 1e6:.2f} TB/s"
-    line = f"{label:26} ours {ours:7.1f} us {rates} | XLA {xla:7.1f} us"
+    flops, least_bytes = 2 * m * n * k, 2 * (m * k + k * n + m * n)
+    rates = f"{flops / ours / 1e6:4.0f} TFLOP/s {least_bytes / ours / 1e6:.2f} TB/s"
+    line = f"{label:19} ours {ours:7.1f} us {rates} | XLA {xla:7.1f} us"
     line += f" | Pallas {min(times.values()):7.1f} us" if times else f" | {'':17}"
     line += f" | speed over XLA's {timing.verdict(xla / ours, TARGETS.get(sides))}"
     if sustained:

@@ -53,7 +53,7 @@ def device_microseconds(
 def sustained_microseconds(
     programs: Mapping[str, Callable[[list[Inputs]], Any]], sets: list[Inputs], seconds: float = 0.25
 ) -> dict[str, float]:
-    """The wall time of a call while the queue stays full, so that the power limit sets the clock."""
+    """The wall time of a call while the queue stays full, so that power limits the clock."""
     times: dict[str, list[float]] = {name: [] for name in programs}
     # The first pass only heats the card.
     for name in [*programs, *programs, *reversed(list(programs))]:

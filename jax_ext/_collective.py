@@ -1,5 +1,6 @@
 """The arguments that make a kernel collective. ffi/kernels/team.cuh is their device side."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -24,7 +25,7 @@ class Team:
         positions = np.arange(mesh.size, dtype=np.int64).reshape(mesh.axis_sizes)
         ours = [mesh.axis_names.index(axis) for axis in self.axes]
         moved = np.moveaxis(positions, ours, range(-len(ours), 0))
-        groups = moved.reshape(-1, np.prod(moved.shape[-len(ours) :]))
+        groups = moved.reshape(-1, math.prod(moved.shape[-len(ours) :]))
         if self.index_groups is None:
             return groups
         return groups[:, self.index_groups].reshape(-1, len(self.index_groups[0]))

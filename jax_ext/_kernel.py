@@ -118,7 +118,7 @@ def _call(
         raise TypeError(f"{subject} got a PRNG key; pass jax.random.key_data(key)")
 
     buffers = [Buffer(x.shape, x.dtype) for x in operands]
-    launch = describe(*operand_tree.unflatten(buffers), **static)
+    launch = describe(*jax.tree.unflatten(operand_tree, buffers), **static)
     if not isinstance(launch, Launch):
         raise TypeError(f"the function for {subject} returned {launch!r}; return a jax_ext.Launch")
     plan = make_plan(code, buffers, launch)

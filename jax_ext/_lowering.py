@@ -3,7 +3,7 @@
 import hashlib
 import os
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import jax
 import numpy as np
@@ -63,7 +63,8 @@ def lower(ctx: mlir.LoweringRuleContext, operands: Sequence[Any], plan: Plan) ->
     target, extra = _LAUNCH_TARGET, {}
     if plan.team:
         target = _COLLECTIVE_TARGET
-        groups = plan.team.replica_groups(ctx.module_context.axis_context.mesh)
+        mesh = cast(mlir.SPMDAxisContext, ctx.module_context.axis_context).mesh
+        groups = plan.team.replica_groups(mesh)
         stored |= {
             "groups": groups.ravel(),
             "group_size": np.int64(groups.shape[1]),

@@ -32,9 +32,8 @@ def encode(name: str, arguments: Sequence[Argument], types: Sequence[ParameterTy
         try:
             words += _record(argument, expected)
         except _MismatchError as error:
-            raise TypeError(
-                f"parameter {at} of kernel '{name}' is {_spell(expected)}, but args[{at}] is {error}"
-            ) from None
+            parameter = f"parameter {at} of kernel '{name}' is {_spell(expected)}"
+            raise TypeError(f"{parameter}, but args[{at}] is {error}") from None
     return np.array(words, np.int64)
 
 

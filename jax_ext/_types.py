@@ -1,6 +1,7 @@
 """How values of our primitives are typed under meshes."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 from jax import lax
@@ -35,9 +36,7 @@ def check_whole(operation: str, arrays: Sequence[jax.Array]) -> None:
             )
 
 
-def result_type(
-    operands: Sequence[ShapedArray], shape: Sequence[int], dtype: DTypeLike
-) -> ShapedArray:
+def result_type(operands: Sequence[Any], shape: Sequence[int], dtype: DTypeLike) -> ShapedArray:
     """A result's type, for operands that went through `vary_alike`."""
     if not operands:
         return ShapedArray(tuple(shape), dtype)

@@ -1,0 +1,36 @@
+"""Times the tilings that the matmul's cost model ranks best, to check the model or fit it again."""
+
+import argparse
+import functools
+
+import numpy as np
+import timing
+
+import jax_ext
+from jax_ext._ops.matmul_kernel import Form, multiply
+from jax_ext._ops.matmul_tiling import candidates, estimated_microseconds
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("shapes", nargs="+", metavar="MxNxK")
+    parser.add_argument("--most", type=int, default=12, help="tilings to time for each shape")
+    options = parser.parse_args()
+    timing.start()
+    form = Form(False, False, False, np.dtype("bfloat16"))
+    for shape in options.shapes:
+        m, n, k = map(int, shape.split("x"))
+        problem = form.problem((m, k), (k, n))
+        estimates = {
+            tiling: estimated_microseconds(problem, tiling, jax_ext.multiprocessor_count())
+            for tiling in candidates(problem)
+        }
+        sets = timing.random_inputs([(m, k), (k, n)], "bfloat16")
+        for tiling in sorted(estimates, key=estimates.__getitem__)[: options.most]:
+            program = timing.over_sets(functools.partial(multiply, form=form, tiling=tiling))
+            (measured,) = timing.device_microseconds({"ours": program}, sets, rounds=1).values()
+            print(f"{shape} {tiling}: {measured:.1f} us, estimated {estimates[tiling]:.1f}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,80 @@
+#include "ffi/core/packer.h"
+
+#include <cstring>
+
+#include "ffi/tests/check.h"
+
+using namespace jax_ext;
+
+namespace {
+
+using Words = std::vector<int64_t>;
+
+alignas(64) std::byte memory[256];
+void* const kBuffers[] = {memory, memory + 64, memory + 64};
+
+void EncodeAddress(const TensorMapFields&, void* address, void* descriptor) {
+  CHECK(reinterpret_cast<uintptr_t>(descriptor) % 64 == 0);
+  std::memcpy(descriptor, &address, sizeof address);
+}
+
+struct FakePeers : Peers {
+  TeamHeader header[4] = {{1, 3, 99}};
+
+  std::span<const std::byte> Metadata() const override { return std::as_bytes(std::span(header)); }
+  SharedLayout Share(void* buffer) override { return {nullptr, 7, {nullptr, buffer}}; }
+};
+
+PackedParameters Pack(const Words& words, Peers* peers = nullptr) {
+  return {DecodeParameters(words, std::size(kBuffers)), kBuffers, EncodeAddress, peers};
+}
+
+template <typename T>
+T As(const void* bytes) {
+  T value;
+  std::memcpy(&value, bytes, sizeof value);
+  return value;
+}
+
+Words Vector(int64_t offset) { return {2, 1, offset, 0, 1, 0, 0, 0, 0, 64, 16, 1}; }
+
+void AddressesStayRightAsTheStorageGrows() {
+  Words words = {1, 1, 42, 1, 1000};
+  words.resize(words.size() + 125, -1);
+  for (int64_t word : Vector(16)) words.push_back(word);
+  words.insert(words.end(), {0, 2});
+  PackedParameters packed = Pack(words);
+  auto addresses = packed.Addresses();
+  CHECK(addresses.size() == 4 && packed[1].size() == 1000 && packed[2].size() == 128);
+  CHECK(As<char>(addresses[0]) == 42);
+  CHECK(packed[1].back() == std::byte{0xff});
+  CHECK(As<void*>(addresses[2]) == memory + 80);
+  CHECK(As<void*>(addresses[3]) == memory + 64);
+}
+
+void CollectiveParametersGoInAnyPosition() {
+  FakePeers peers;
+  PackedParameters packed = Pack({4, 2, 0, 0, 3, 24, 4, 0}, &peers);
+  CHECK(As<SharedLayout>(packed[0].data()).peers[1] == memory + 64);
+  CHECK(packed[2].size() == 24 && As<TeamHeader>(packed[2].data()).timeout_cycles == 99);
+  CHECK(As<SharedLayout>(packed[3].data()).peers[1] == memory);
+  CHECK(FailsWith("ncclDevComm is larger", [&] { Pack({3, 65}, &peers); }));
+}
+
+void BadListsAreRefused() {
+  CHECK(FailsWith("multiple of 16", [] { Pack(Vector(8)); }));
+  CHECK(FailsWith("unknown tag 9", [] { Pack({9}); }));
+  CHECK(FailsWith("buffer index -1", [] { Pack({0, -1}); }));
+  CHECK(FailsWith("rank 6", [] { Pack({2, 0, 0, 0, 6}); }));
+  for (Words cut = Vector(0); cut.pop_back(), !cut.empty();) {
+    CHECK(FailsWith("ends early", [&] { Pack(cut); }));
+  }
+}
+
+}  // namespace
+
+int main() {
+  AddressesStayRightAsTheStorageGrows();
+  CollectiveParametersGoInAnyPosition();
+  BadListsAreRefused();
+}

@@ -1,0 +1,79 @@
+#include "ffi/runtime/windows.h"
+
+#include <barrier>
+#include <random>
+
+#include "ffi/tests/check.h"
+
+using namespace jax_ext;
+
+namespace {
+
+constexpr int kRanks = 3, kCalls = 1000, kAllocationBytes = 64;
+
+// Ranks as threads of one address space, where a peer's mapping is the memory itself.
+class FakeGroup {
+ public:
+  template <typename T>
+  std::array<T, kMaxRanks> AllGather(std::array<T, kMaxRanks>& posted, int rank, T value) {
+    posted[rank] = value;
+    barrier_.arrive_and_wait();
+    auto gathered = posted;
+    barrier_.arrive_and_wait();
+    return gathered;
+  }
+
+  WindowTable::Backend Backend(int rank) {
+    return {
+        [=, this](int64_t window, uint64_t offset) {
+          return AllGather(notes_, rank, {0, window, offset});
+        },
+        [=, this](const Allocation& allocation) {
+          ++registered[rank], ++live[rank];
+          return Window{allocation.base, AllGather(bases_, rank, allocation.base)};
+        },
+        [=, this](const Window&) { --live[rank]; },
+    };
+  }
+
+  std::array<size_t, kRanks> registered{}, live{};
+  std::array<std::byte*, kMaxRanks> buffers{};
+
+ private:
+  std::barrier<> barrier_{kRanks};
+  HostExchange::Notes notes_{};
+  std::array<std::byte*, kMaxRanks> bases_{};
+};
+
+// Each rank picks its own allocation and offset for every call. Returns the windows registered.
+size_t Run(int allocations, bool reallocate) {
+  FakeGroup group;
+  OnRanks(kRanks, [&](int rank) {
+    std::vector<std::byte> memory(allocations * kAllocationBytes);
+    std::mt19937 random(rank);
+    WindowTable table(rank, kRanks, group.Backend(rank));
+    for (uint64_t call = 0; call < kCalls; ++call) {
+      std::byte* base = &memory[random() % allocations * kAllocationBytes];
+      std::byte* buffer = base + random() % kAllocationBytes;
+      table.Trim();
+      SharedLayout layout =
+          table.Share({base, kAllocationBytes, reallocate && rank ? call : 0}, buffer);
+      auto buffers = group.AllGather(group.buffers, rank, buffer);
+      for (int peer = 0; peer < kRanks; ++peer) CHECK(layout.peers[peer] == buffers[peer]);
+      CHECK(static_cast<std::byte*>(layout.window) + layout.offset == buffer);
+      CHECK(group.live[rank] <= WindowTable::kCapacity);
+    }
+  });
+  for (size_t count : group.registered) CHECK(count == group.registered[0]);
+  return group.registered[0];
+}
+
+}  // namespace
+
+int main() {
+  CHECK(Run(1, false) == 1);
+  CHECK(Run(4, false) <= 4 * kRanks);
+  CHECK(Run(100, false) > WindowTable::kCapacity);
+  // A new allocation at an old address needs a new window.
+  CHECK(Run(1, true) == kCalls);
+}
