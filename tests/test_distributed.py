@@ -45,6 +45,28 @@ def test_gpu_processes(run_ranks, ranks):
     assert all(CASES[-1].__name__ in log for log in run_ranks(all_cases, ranks))
 
 
+def programs_queued_without_waiting():
+    grid = Mesh(np.reshape(jax.devices(), (2, 2)), ("a", "b"))
+    x = whole_numbers(0, (4, 1 << 16), np.float32)
+    want = np.tile(x.reshape(2, 2, -1).sum(0), (2, 1))
+
+    def slow(x):
+        return jax.lax.fori_loop(0, 10, lambda i, total: total + jax_ext.psum(i * x, "a"), 0 * x)
+
+    # A program with nested groups makes XLA split its own communicators again.
+    def nested(x):
+        return [reduce(x, axes) for reduce in (jax_ext.psum, jax.lax.psum) for axes in ("a", both)]
+
+    both = ("a", "b")
+    results = [per_rank(grid, body, jax.P(both))(x) for body in (slow, nested, slow)]
+    assert_shards(results, [45 * want, [want, x.sum(0)] * 2, 45 * want])
+
+
+@pytest.mark.gpu
+def test_programs_queued_without_waiting(run_ranks):
+    run_ranks(programs_queued_without_waiting, 4)
+
+
 def uneven_allocations():
     rank, held = jax.process_index(), []
     check_sum(world(), 256)

@@ -124,6 +124,15 @@ def test_shard_map(platform, check_vma):
     assert lower_for_gpu(run, a, b).count("@jax_ext_launch") == 3
 
 
+def test_explicit_mesh_takes_whole_operands():
+    a, b = operands((8, 8), (8, 8))
+    want = with_gradients(jnp.matmul)(a, b)
+    with jax.set_mesh(jax.make_mesh((4,), ("x",), devices=jax.devices("cpu"))):
+        assert_equal(jax.jit(with_gradients(matmul))(*jax.device_put((a, b), P())), want)
+        with pytest.raises(ValueError, match=r"operand 0 is .*shard_map"):
+            matmul(jax.device_put(a, P("x")), b)
+
+
 def test_auto_mesh_gives_the_whole_product():
     mesh = jax.sharding.Mesh(jax.devices("cpu"), "x")
     a, b = operands((8, 8), (8, 8))

@@ -6,6 +6,16 @@
 namespace jax_ext {
 namespace {
 
+// Asks XLA for a communicator that serves only our calls on these groups. On the default one, our
+// windows would compete with XLA's for NCCL's address space, which holds the preallocated pool
+// once. And XLA destroys a communicator, even with kernels queued, to split it again from a larger
+// one of the same id.
+int64_t CommunicationId(std::span<const int64_t> ids, int64_t group_size) {
+  uint64_t hash = group_size;
+  for (int64_t id : ids) hash = hash * 1'000'003 + id;
+  return hash % (1ull << 61) + (1ull << 61);
+}
+
 // XLA's C++ wrapper insists on one minor version. The C structs carry their size and work on all.
 struct Collectives {
   using CExtension = XLA_FFI_Collectives_Extension;
@@ -32,6 +42,7 @@ struct Collectives {
     args.group_mode = XLA_FFI_GROUP_FLATTENED_ID;
     args.groups = groups.data();
     args.num_groups = groups.size();
+    args.communication_id = CommunicationId(ids, size);
     if (XLA_FFI_Error* error = function(extension, &args)) {
       std::string message = ffi::internal::GetErrorMessage(api, error);
       ffi::internal::DestroyError(api, error);

@@ -96,6 +96,9 @@ void Team::Run(uint64_t call, cuda::Stream stream, const std::function<void(Peer
     launch(*this);
     cuda::Check(driver().record_event, last_launch_, stream);
     last_stream_ = stream;
+    // Stay until all have launched. This thread's next driver call might hold a lock while it
+    // waits for our kernel, and so stop another thread's launch, which that kernel waits for.
+    exchange_.AllGather({call, 0, 0}, timeout_);
   } catch (...) {
     exchange_.Abandon();
     throw;
