@@ -33,7 +33,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as cache:
         for process in ("first", "second"):
             before = {entry.stat().st_ino for entry in Path(cache).iterdir()}
-            environment = {**os.environ, "JAX_EXT_CACHE_DIR": cache}
+            # NVRTC has a cache of its own, which would hide the time to compile.
+            environment = {**os.environ, "JAX_EXT_CACHE_DIR": cache, "CUDA_CACHE_DISABLE": "1"}
             subprocess.run([sys.executable, __file__, "--child"], env=environment, check=True)
             written = {entry.stat().st_ino for entry in Path(cache).iterdir()} - before
             print(f"The {process} process compiled {len(written)} kernels.", flush=True)

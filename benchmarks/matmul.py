@@ -56,7 +56,6 @@ def compare(
     sides: tuple[int, int, int],
     functions: dict[str, Callable[..., jax.Array]],
     sets: list[timing.Inputs],
-    sustained: bool,
 ) -> None:
     programs = {name: timing.over_sets(function) for name, function in functions.items()}
     want = jnp.float32(programs["XLA"](sets)[0])
@@ -72,11 +71,6 @@ def compare(
     line = f"{label:19} ours {ours:7.1f} us {rates} | XLA {xla:7.1f} us"
     line += f" | Pallas {min(times.values()):7.1f} us" if times else f" | {'':17}"
     line += f" | speed over XLA's {timing.verdict(xla / ours, TARGETS.get(sides))}"
-    if sustained:
-        hot = timing.sustained_microseconds(
-            {name: programs[name] for name in ("ours", "XLA")}, sets
-        )
-        line += f" | sustained {hot['ours']:.1f} us, {hot['XLA'] / hot['ours']:.3f}"
     print(line, flush=True)
 
 
@@ -86,15 +80,16 @@ def main() -> None:
     shapes = [tuple(map(int, shape.split("x"))) for shape in parser.parse_args().shapes]
     timing.start()
     for m, n, k in shapes or TARGETS:
-        large = min(m, n, k) >= 4096
         sets = timing.random_inputs([(m, k), (k, n), (m, n)], "bfloat16")
         products: dict[str, Product] = {"ours": jax_ext.matmul, "XLA": jnp.matmul}
         # Pallas's kernel takes only whole tiles, and no transposed operand.
         peers = pallas_candidates() if m % 2048 == n % 2048 == k % 64 == 0 else {}
-        compare(f"{m}x{n}x{k}", (m, n, k), products | peers, [s[:2] for s in sets], large)
-        for which, operand in enumerate("ab" if large else ""):
+        compare(f"{m}x{n}x{k}", (m, n, k), products | peers, [s[:2] for s in sets])
+        if min(m, n, k) < 4096:  # Only training's large shapes have targets for their gradients.
+            continue
+        for which, operand in enumerate("ab"):
             gradients = {name: gradient(product, which) for name, product in products.items()}
-            compare(f"{m}x{n}x{k} d{operand}", (m, n, k), gradients, sets, large)
+            compare(f"{m}x{n}x{k} d{operand}", (m, n, k), gradients, sets)
 
 
 if __name__ == "__main__":

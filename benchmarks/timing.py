@@ -3,7 +3,6 @@
 import os
 import statistics
 import sys
-import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -48,24 +47,6 @@ def device_microseconds(
             assert burst, f"{name} ran no kernel"
             times[name] += burst
     return {name: 1e3 * statistics.median(ms) / len(sets) for name, ms in times.items()}
-
-
-def sustained_microseconds(
-    programs: Mapping[str, Callable[[list[Inputs]], Any]], sets: list[Inputs], seconds: float = 0.25
-) -> dict[str, float]:
-    """The wall time of a call while the queue stays full, so that power limits the clock."""
-    times: dict[str, list[float]] = {name: [] for name in programs}
-    # The first pass only heats the card.
-    for name in [*programs, *programs, *reversed(list(programs))]:
-        calls, begin, queue = 0, time.perf_counter(), []
-        while time.perf_counter() - begin < seconds:
-            queue.append(programs[name](sets))
-            calls += len(sets)
-            if len(queue) > 3:
-                jax.block_until_ready(queue.pop(0))
-        jax.block_until_ready(queue)
-        times[name].append((time.perf_counter() - begin) / calls)
-    return {name: 1e6 * statistics.mean(passes[1:]) for name, passes in times.items()}
 
 
 def verdict(ratio: float, target: float | None) -> str:

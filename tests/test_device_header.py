@@ -128,7 +128,8 @@ def test_dtypes_that_need_a_view():
 PRODUCT = """
 #include <jax_ext/hopper.cuh>
 using namespace jax_ext;
-constexpr int K = SWIZZLE / 2;
+constexpr int K = SWIZZLE / 2;  // The elements in a row of either tile.
+constexpr Major kMajorB = B_IS_N_BY_K ? Major::kK : Major::kMN;
 struct Storage { T a[64][K], b[N][K]; Mbarrier loaded; };
 
 __global__ void product(const __grid_constant__ TensorMap a, const __grid_constant__ TensorMap b,
@@ -138,11 +139,13 @@ __global__ void product(const __grid_constant__ TensorMap a, const __grid_consta
     storage.loaded.init(1);
     storage.loaded.arrive_expecting(sizeof storage.a + sizeof storage.b);
     tma_load(storage.a, a, storage.loaded, 0, 0);
-    tma_load(storage.b, b, storage.loaded, 0, 0);
+    if (B_IS_N_BY_K) tma_load(storage.b, b, storage.loaded, 0, 0);
+    else for (int n = 0; n < N; n += K) tma_load(storage.b[n], b, storage.loaded, 0, n);
   }
   __syncthreads();
   storage.loaded.wait(0);
-  const WgmmaTile<Major::kK, SWIZZLE> left(storage.a), right(storage.b);
+  const WgmmaTile<Major::kK, SWIZZLE> left(storage.a);
+  const WgmmaTile<kMajorB, SWIZZLE> right(storage.b, K * SWIZZLE);
   Accumulator<N> sum;
   wgmma_fence(sum);
 #pragma unroll
@@ -156,26 +159,34 @@ __global__ void product(const __grid_constant__ TensorMap a, const __grid_consta
 
 
 @jax_ext.kernel(PRODUCT)
-def product(a, b):
-    out, swizzle = Buffer((64, b.shape[0]), jnp.float32), 2 * a.shape[1]
+def product(a, b, *, n_by_k=True):
+    k, n = a.shape[1], b.shape[0 if n_by_k else 1]
+    out, b_box = Buffer((64, n), jnp.float32), (n if n_by_k else k, k)
     return Launch(
-        args=[*(TensorMap(x, x.shape, swizzle=swizzle) for x in (a, b)), out],
+        args=[TensorMap(a, a.shape, swizzle=2 * k), TensorMap(b, b_box, swizzle=2 * k), out],
         outputs=out,
         grid=1,
         block=128,
         shared_memory=a.nbytes + b.nbytes + 8,
-        constants={"T": a.dtype, "N": b.shape[0], "SWIZZLE": swizzle},
+        constants={"T": a.dtype, "N": n, "SWIZZLE": 2 * k, "B_IS_N_BY_K": n_by_k},
     )
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("n", "k", "dtype"),
-    [(8, 16, "float16"), (16, 32, "bfloat16"), (32, 64, "float16"), (96, 32, "bfloat16")],
+    ("n", "k", "dtype", "n_by_k"),
+    [
+        (8, 16, "float16", True),
+        (16, 32, "bfloat16", True),
+        (32, 64, "float16", True),
+        (32, 16, "bfloat16", False),
+        (96, 32, "float16", False),
+    ],
 )
-def test_wgmma(n, k, dtype):
-    a, b = whole_numbers(0, (64, k), dtype), whole_numbers(1, (n, k), dtype)
-    assert_equal(poisoned(product, a, b), a.astype(np.float32) @ b.astype(np.float32).T)
+def test_wgmma(n, k, dtype, n_by_k):
+    a, b = whole_numbers(0, (64, k), dtype), whole_numbers(1, (k, n), dtype)
+    got = poisoned(lambda a, b: product(a, b, n_by_k=n_by_k), a, b.T if n_by_k else b)
+    assert_equal(got, np.float32(a) @ np.float32(b))
 
 
 def test_the_instructions_are_the_hardware_ones():
@@ -199,7 +210,7 @@ test.copy_box(numpy.ones(8, "float32"), (0,), (4,), moved_bytes=32)
 """
     tests = Path(__file__).parent
     path = os.pathsep.join([str(tests.parent / "examples"), os.environ.get("PYTHONPATH", "")])
-    environment = {**os.environ, "JAX_EXT_TIMEOUT_S": "0.5", "PYTHONPATH": f"{tests}:{path}"}
+    environment = {**os.environ, "JAX_EXT_TIMEOUT_S": "0.5", "PYTHONPATH": path}
     run = run_python("-c", program, env=environment, cwd=tests)
     assert run.returncode
     assert "CUDA_ERROR_ILLEGAL_ADDRESS" in run.stderr

@@ -194,11 +194,12 @@ def test_random_data_is_rounded_once(dtype, sides):
 
 
 @pytest.mark.gpu
-def test_descriptors_follow_the_buffers_under_graph_replay():
+def test_descriptors_follow_the_buffers_under_graph_replay(tmp_path):
     options = {"xla_gpu_graph_min_graph_size": 1, "xla_gpu_enable_command_buffer": "CUSTOM_CALL"}
-    run = jax.jit(matmul, compiler_options=options)
+    run = jax.jit(matmul, compiler_options=options | {"xla_dump_to": str(tmp_path)})
     pairs = [[jnp.asarray(whole_numbers(2 * i + j, (64, 64))) for j in (0, 1)] for i in range(40)]
     results = [run(a, b) for a, b in pairs + pairs]
+    assert any("kCommandBuffer" in path.read_text() for path in tmp_path.glob("*thunk_sequence*"))
     for (a, b), got in zip(pairs + pairs, results, strict=True):
         assert_equal(got, (np.float32(a) @ np.float32(b)).astype(jnp.bfloat16))
 
