@@ -1,7 +1,9 @@
 """Starts `jax.distributed` processes on this machine. They listen on loopback only."""
 
+import ctypes
 import functools
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -11,6 +13,8 @@ from typing import IO
 
 import jax
 from jaxlib import _jax
+
+_PR_SET_PDEATHSIG = 1
 
 
 def run(
@@ -64,6 +68,8 @@ def join() -> bool:
     if "LOCAL_RANKS" not in os.environ:
         return False
     port, ranks, rank, gpu = map(int, os.environ["LOCAL_RANKS"].split())
+    # End with the parent, however that ends. jax.distributed catches SIGTERM and carries on.
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     # JAX has no setting for the address that its CPU collectives listen on.
     _jax.make_gloo_tcp_collectives = functools.partial(
         _jax.make_gloo_tcp_collectives, hostname="127.0.0.1"

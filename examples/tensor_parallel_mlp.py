@@ -56,13 +56,13 @@ def plain_mlp(x: jax.Array, w: Weights) -> jax.Array:
     return (jax.nn.silu(x @ w.gate) * (x @ w.up)) @ w.down
 
 
-def forward_and_backward(mlp: Callable[..., jax.Array]) -> Any:
+def forward_and_backward(mlp: Callable[..., jax.Array], **compiler_options: object) -> Any:
     def step(x: jax.Array, w: Weights, dy: jax.Array) -> dict[str, jax.Array]:
         y, backward = jax.vjp(mlp, x, w)
         dx, dw = backward(dy)
         return {"y": y, "dx": dx, **{f"d_{name}": grad for name, grad in dw._asdict().items()}}
 
-    return jax.jit(step)
+    return jax.jit(step, compiler_options=compiler_options)
 
 
 def seeded(seed: int, rows: int, columns: int, scale: float = 1) -> np.ndarray:
@@ -133,8 +133,12 @@ def run(options: argparse.Namespace) -> None:
     tokens = options.tokens or (2048 if on_gpu else 128)
     inputs = (seeded(3, tokens, hidden), w, seeded(4, tokens, hidden))
 
+    # The check runs once, and XLA would spend half a minute tuning its float32 products.
+    check = forward_and_backward(
+        plain_mlp, xla_gpu_autotune_level=0, xla_gpu_enable_triton_gemm=False
+    )
     with jax.default_matmul_precision("highest"):
-        want = forward_and_backward(plain_mlp)(*jax.tree.map(jnp.float32, inputs))
+        want = check(*jax.tree.map(jnp.float32, inputs))
 
     mesh = jax.make_mesh((jax.device_count(),), (AXIS,))
 
