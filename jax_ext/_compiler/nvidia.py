@@ -65,7 +65,7 @@ def assemble_ptx(ptx: str, name: str, architecture: str) -> bytes:
         log = bytearray(nvjitlink.get_error_log_size(linker))
         nvjitlink.get_error_log(linker, log)
         raise CompileError(
-            f"the PTX of kernel '{name}' did not assemble:\n{log.decode()}"
+            f"the PTX of kernel '{name}' did not assemble:\n{log[:-1].decode()}"
         ) from None
     finally:
         nvjitlink.destroy(linker)

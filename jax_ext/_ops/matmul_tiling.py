@@ -137,7 +137,7 @@ def candidates(problem: Problem) -> Iterator[Tiling]:
 
 
 def estimated_microseconds(problem: Problem, tiling: Tiling, multiprocessors: int) -> float:
-    """The coefficients are a least-squares fit to benchmarks/matmul_tilings.py on an H200."""
+    """Fitted to times on an H200. benchmarks/matmul_tilings.py shows how well it does."""
     loads, waves = tiling.loads(problem), tiling.waves(problem, multiprocessors)
     steps = _ceil_div(problem.steps, tiling.split_k)
     area = tiling.m * tiling.n / (128 * 256)
