@@ -61,10 +61,10 @@ def freeze(at: int, value: object, positions: Mapping[Buffer, int]) -> Argument:
         case int() | float() | np.generic() | np.ndarray(ndim=0):
             number = np.asarray(value)
             is_number = number.dtype == np.bool_ or jax.dtypes.issubdtype(number.dtype, np.number)
-            if (is_number or number.dtype.names) and not number.dtype.hasobject:
+            is_plain_struct = number.dtype.names and not number.dtype.hasobject
+            if (is_number or is_plain_struct) and number.dtype.isnative:
                 untyped = not isinstance(value, np.generic | np.ndarray)
-                if number.dtype.isnative:
-                    return Scalar(number.tobytes(), number.dtype, untyped)
+                return Scalar(number.tobytes(), number.dtype, untyped)
     raise TypeError(
         f"args[{at}] is {value!r}; use a Buffer, a TensorMap, a number of up to 64 bits or a "
         "NumPy scalar in native byte order. A JAX array must be an operand of the call"

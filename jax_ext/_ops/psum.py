@@ -58,12 +58,13 @@ def psum(
     local = tuple(name for name in names if name not in axes)
     size = math.prod(mesh.shape[axis] for axis in axes)
     team = Team(axes, _checked_groups(axis_index_groups, size, local))
+    ranks = frozenset(map(len, team.index_groups) if team.index_groups else [size])
 
     def reduce(leaf: Any) -> Any:
         if not isinstance(leaf, Tracer):  # A constant, such as psum(1, axis), needs no devices.
             return lax.psum(leaf, names, axis_index_groups=axis_index_groups)
         array = lax.psum(leaf, local)
-        return _sum(array.astype(np.int32) if array.dtype == np.bool_ else array, team)
+        return _sum(array.astype(np.int32) if array.dtype == np.bool_ else array, team, ranks)
 
     return jax.tree.map(reduce, x)
 
@@ -82,7 +83,7 @@ def _checked_groups(groups: Any, size: int, local: tuple[Hashable, ...]) -> Inde
     return checked
 
 
-def _sum(x: jax.Array, team: Team) -> jax.Array:
+def _sum(x: jax.Array, team: Team, ranks: frozenset[int]) -> jax.Array:
     manual = jax.typeof(x).mat
     if (manual.unreduced | manual.reduced) & set(team.axes):
         if jax.default_backend() == "gpu":
@@ -94,13 +95,7 @@ def _sum(x: jax.Array, team: Team) -> jax.Array:
             "psum's axis_index_groups gives a sum that still varies, which check_vma cannot "
             "type; pass check_vma=False to shard_map, as jax.lax.psum needs too"
         )
-    return psum_p.bind(x, team=team, ranks=_group_sizes(team))
-
-
-def _group_sizes(team: Team) -> frozenset[int]:
-    if team.index_groups is not None:
-        return frozenset(map(len, team.index_groups))
-    return frozenset([math.prod(get_abstract_mesh().shape[axis] for axis in team.axes)])
+    return psum_p.bind(x, team=team, ranks=ranks)
 
 
 psum_p = Primitive("jax_ext_psum")
@@ -129,7 +124,7 @@ def _batch(
 
 
 def _with_lax(x: jax.Array, *, team: Team, **_: object) -> jax.Array:
-    # Widened as the kernel does, so that every platform rounds once.
+    # Widened as the kernel does, so that a run on the CPU rounds as it would.
     wide = x.astype(np.float32) if x.dtype.name in ("bfloat16", "float16") else x
     return lax.psum(wide, team.axes, axis_index_groups=team.index_groups).astype(x.dtype)
 
