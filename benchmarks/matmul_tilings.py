@@ -7,8 +7,8 @@ import numpy as np
 import timing
 
 import jax_ext
-from jax_ext._ops.matmul_kernel import Form, multiply
-from jax_ext._ops.matmul_tiling import candidates, estimated_microseconds
+from jax_ext._ops.products.matmul_kernel import Form, multiply
+from jax_ext._ops.products.matmul_tiling import candidates, estimated_microseconds
 
 
 def main() -> None:

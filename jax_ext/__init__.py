@@ -1,6 +1,6 @@
 """CUDA kernels as JAX primitives, and fast operations built on them."""
 
-from jax_ext import symmetric
+from jax_ext import fp8, symmetric
 from jax_ext._buffer import Buffer
 from jax_ext._collective import Shared, Team
 from jax_ext._compiler import CompileError
@@ -11,7 +11,9 @@ from jax_ext._numpy import from_numpy, host_empty, to_numpy
 from jax_ext._ops.collectives.exchange import all_gather, all_to_all, ppermute, psum_scatter
 from jax_ext._ops.collectives.reduce import pmax, pmean, pmin, psum
 from jax_ext._ops.collectives.tuning import collective_tuning
-from jax_ext._ops.matmul import matmul
+from jax_ext._ops.products.gated import gated_matmul
+from jax_ext._ops.products.matmul import matmul
+from jax_ext._ops.products.ragged import ragged_dot
 from jax_ext._runtime import Runtime, memory_stats
 from jax_ext._tensor_map import TensorMap
 
@@ -26,7 +28,9 @@ __all__ = [
     "all_gather",
     "all_to_all",
     "collective_tuning",
+    "fp8",
     "from_numpy",
+    "gated_matmul",
     "host_empty",
     "kernel",
     "matmul",
@@ -38,6 +42,7 @@ __all__ = [
     "ppermute",
     "psum",
     "psum_scatter",
+    "ragged_dot",
     "symmetric",
     "to_numpy",
 ]

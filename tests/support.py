@@ -36,6 +36,19 @@ def whole_numbers(seed, shape, dtype=jnp.bfloat16, limit=3):
     return np.random.default_rng(seed).integers(-limit, limit + 1, shape).astype(dtype)
 
 
+def small_operands(*shapes, dtype=jnp.bfloat16):
+    """Of -1, 0 and 1, so that results this small are exact even in bfloat16."""
+    return [whole_numbers(seed, shape, dtype, limit=1) for seed, shape in enumerate(shapes)]
+
+
+def with_gradients(function):
+    def run(*args):
+        out, backward = jax.vjp(function, *args)
+        return out, backward(whole_numbers(9, out.shape, out.dtype, limit=1))
+
+    return run
+
+
 # Every dtype of JAX's that takes a byte or more. JAX 0.12 names three that no array can have yet.
 BYTE_DTYPES = sorted(
     {
@@ -88,8 +101,10 @@ def lower_for_gpu(function, *args):
 
 
 def plan_of(function, *args):
-    """The plan of the one kernel that `function` calls directly."""
-    (plan,) = [e.params["plan"] for e in jax.make_jaxpr(function)(*args).eqns if "plan" in e.params]
+    """The plan of the last kernel that `function` calls directly."""
+    *_, plan = [
+        e.params["plan"] for e in jax.make_jaxpr(function)(*args).eqns if "plan" in e.params
+    ]
     return plan
 
 

@@ -8,7 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import P, lax
-from support import assert_equal, lower_for_gpu, poisoned, whole_numbers
+from support import (
+    assert_equal,
+    lower_for_gpu,
+    poisoned,
+    small_operands,
+    whole_numbers,
+    with_gradients,
+)
 
 from jax_ext import matmul
 
@@ -31,11 +38,6 @@ SHAPES = [
 ]
 
 
-def operands(*shapes, dtype=jnp.bfloat16):
-    """Of -1, 0 and 1, so that results this small are exact even in bfloat16."""
-    return [whole_numbers(seed, shape, dtype, limit=1) for seed, shape in enumerate(shapes)]
-
-
 def assert_like_jnp(transform, *args):
     """`transform(matmul)` gives what `transform(jnp.matmul)` gives on the CPU."""
     with jax.default_device(jax.devices("cpu")[0]):
@@ -43,17 +45,9 @@ def assert_like_jnp(transform, *args):
     assert_equal(jax.jit(transform(matmul))(*args), want)
 
 
-def with_gradients(product):
-    def run(a, b):
-        out, backward = jax.vjp(product, a, b)
-        return out, backward(whole_numbers(9, out.shape, out.dtype, limit=1))
-
-    return run
-
-
 @pytest.mark.parametrize(("a", "b"), SHAPES, ids=str)
 def test_value_and_gradients(platform, a, b):
-    assert_like_jnp(with_gradients, *operands(a, b))
+    assert_like_jnp(with_gradients, *small_operands(a, b))
 
 
 def test_stride_that_tma_cannot_express(platform):
@@ -64,7 +58,7 @@ def test_stride_that_tma_cannot_express(platform):
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 @pytest.mark.parametrize("result", ["bfloat16", "float16", "float32"])
 def test_preferred_element_type(platform, dtype, result):
-    a, b = operands((20, 40), (40, 30), dtype=dtype)
+    a, b = small_operands((20, 40), (40, 30), dtype=dtype)
     run = with_gradients(functools.partial(matmul, preferred_element_type=result))
     out, gradients = jax.jit(run)(a, b)
     want, wanted_gradients = with_gradients(jnp.matmul)(np.float32(a), np.float32(b))
@@ -86,7 +80,7 @@ def test_higher_derivatives(platform, b):
             jax.grad(lambda b: middle(a, b)[1].sum())(b),
         )
 
-    assert_like_jnp(third_order, *operands((3, 4), b))
+    assert_like_jnp(third_order, *small_operands((3, 4), b))
 
 
 @pytest.mark.parametrize(
@@ -102,7 +96,7 @@ def test_higher_derivatives(platform, b):
     ids=str,
 )
 def test_vmap(platform, a, b, in_axes):
-    assert_like_jnp(lambda f: jax.vmap(with_gradients(f), in_axes), *operands(a, b))
+    assert_like_jnp(lambda f: jax.vmap(with_gradients(f), in_axes), *small_operands(a, b))
 
 
 def test_scan_and_remat(platform):
@@ -110,7 +104,7 @@ def test_scan_and_remat(platform):
         step = jax.checkpoint(lambda x, w: (product(x, w), None))
         return with_gradients(lambda x, ws: lax.scan(step, x, ws)[0])
 
-    assert_like_jnp(layers, *operands((4, 8), (3, 8, 8)))
+    assert_like_jnp(layers, *small_operands((4, 8), (3, 8, 8)))
 
 
 @pytest.mark.parametrize("check_vma", [True, False])
@@ -119,13 +113,13 @@ def test_shard_map(platform, check_vma):
     mesh = jax.sharding.Mesh(devices, "x")
     specs = {"in_specs": (P(), P(None, "x")), "out_specs": P(None, "x")}
     run = with_gradients(jax.shard_map(matmul, mesh=mesh, check_vma=check_vma, **specs))
-    a, b = operands((5, 7), (7, 12))
+    a, b = small_operands((5, 7), (7, 12))
     assert_equal(jax.jit(run)(a, b), with_gradients(jnp.matmul)(a, b))
     assert lower_for_gpu(run, a, b).count("@jax_ext_launch") == 3
 
 
 def test_explicit_mesh_takes_whole_operands():
-    a, b = operands((8, 8), (8, 8))
+    a, b = small_operands((8, 8), (8, 8))
     want = with_gradients(jnp.matmul)(a, b)
     with jax.set_mesh(jax.make_mesh((4,), ("x",), devices=jax.devices("cpu"))):
         assert_equal(jax.jit(with_gradients(matmul))(*jax.device_put((a, b), P())), want)
@@ -135,7 +129,7 @@ def test_explicit_mesh_takes_whole_operands():
 
 def test_auto_mesh_gives_the_whole_product():
     mesh = jax.sharding.Mesh(jax.devices("cpu"), "x")
-    a, b = operands((8, 8), (8, 8))
+    a, b = small_operands((8, 8), (8, 8))
     assert_equal(matmul(jax.device_put(a, jax.NamedSharding(mesh, P("x"))), b), jnp.matmul(a, b))
 
 
@@ -163,19 +157,19 @@ def test_bad_operands(a, b, error, message):
     "shapes", [[(256, 64), (64, 128)], [(2, 256, 64), (64, 128)], [(256, 64), (2, 64, 128)]]
 )
 def test_backward_pass_makes_no_copy(shapes):
-    text = lower_for_gpu(with_gradients(matmul), *operands(*shapes))
+    text = lower_for_gpu(with_gradients(matmul), *small_operands(*shapes))
     assert text.count("@jax_ext_launch") == 3
     assert not re.search(r"stablehlo\.(transpose|pad|broadcast_in_dim|dot_general|reduce)", text)
 
 
 def test_fallback_is_an_error_when_strict():
     with pytest.raises(RuntimeError, match=r"not float32.*JAX_EXT_STRICT"):
-        lower_for_gpu(matmul, *operands((8, 8), (8, 8), dtype=np.float32))
+        lower_for_gpu(matmul, *small_operands((8, 8), (8, 8), dtype=np.float32))
 
 
 def test_fallback_warns_once(older_gpu, lenient):
     with pytest.warns(RuntimeWarning, match=r"matmul uses jax\.lax.*sm_80") as caught:
-        texts = [lower_for_gpu(matmul, *operands((n, 8), (8, 8))) for n in (8, 16)]
+        texts = [lower_for_gpu(matmul, *small_operands((n, 8), (8, 8))) for n in (8, 16)]
     assert len(caught) == 1
     assert all("dot_general" in text for text in texts)
 
@@ -206,7 +200,7 @@ def test_descriptors_follow_the_buffers_under_graph_replay(tmp_path):
 
 @pytest.mark.gpu
 def test_offsets_past_32_bits():
-    a, b = operands((8, 4096), (4096, 4096))
+    a, b = small_operands((8, 4096), (4096, 4096))
     stack = jax.jit(lambda b: jnp.zeros((129, 4096, 4096), b.dtype).at[128].set(b))(b)
     got = matmul(a, stack, preferred_element_type=jnp.float32)
     assert_equal(got[128], np.float32(a) @ np.float32(b))

@@ -10,8 +10,8 @@ import pytest
 from support import assert_equal, machine_code, poisoned, spills, whole_numbers
 
 from jax_ext._device import MAX_SHARED_BYTES
-from jax_ext._ops.matmul_kernel import Form, multiply
-from jax_ext._ops.matmul_tiling import Problem, Tiling, candidates, choose_tiling
+from jax_ext._ops.products.matmul_kernel import Form, multiply
+from jax_ext._ops.products.matmul_tiling import Problem, Tiling, candidates, choose_tiling
 
 TILINGS = list(candidates(Problem(4096, 4096, 4096)))
 LAYOUTS = list(itertools.product([False, True], repeat=2))

@@ -15,6 +15,7 @@ ROOT = Path(__file__).parent.parent
 # Each imports only from those after it.
 PYTHON_LAYERS = [
     "__init__",
+    "fp8",
     "symmetric",
     "_symmetric",
     "_numpy",
@@ -52,7 +53,8 @@ def imported(path):
 def test_public_names():
     public = sorted(name for name in vars(jax_ext) if not name.startswith("_"))
     assert public == sorted(jax_ext.__all__)
-    assert [n for n in vars(jax_ext.symmetric) if n[0] != "_"] == jax_ext.symmetric.__all__
+    for module in [jax_ext.fp8, jax_ext.symmetric]:
+        assert [name for name in vars(module) if name[0] != "_"] == module.__all__
 
 
 def test_python_imports_point_downward():

@@ -1,7 +1,6 @@
-// The dense product. Its constants come from jax_ext/_ops/matmul_kernel.py.
+// The dense product. Its constants come from jax_ext/_ops/products/matmul_kernel.py.
 #include "gemm/epilogue.cuh"
 #include "gemm/mainloop.cuh"
-#include "gemm/schedule.h"
 #include "gemm/split_k.cuh"
 
 using namespace jax_ext;
@@ -40,13 +39,8 @@ struct Problem {
   __device__ __forceinline__ int first_tile() const { return blockIdx.x / kClusterBlocks; }
   __device__ __forceinline__ int tile_stride() const { return gridDim.x / kClusterBlocks; }
 
-  // This block's part of a cluster's tile, in elements. TMA is several times slower outside an
-  // array, so a tile at the edge moves inwards, and repeats some of its neighbour's results.
   __device__ __forceinline__ Tile corner(int index) const {
-    const Tile tile = schedule[index];
-    const Seat<Config> seat;
-    return {tile.batch, min((tile.row * CLUSTER_M + seat.row) * TILE_M, last_row),
-            min((tile.column * CLUSTER_N + seat.column) * TILE_N, last_column)};
+    return Seat<Config>().corner(schedule[index], last_row, last_column);
   }
 
   __device__ __forceinline__ StepRange my_steps() const {
@@ -56,14 +50,15 @@ struct Problem {
 
 __device__ __forceinline__ void produce(Storage& storage, const Problem& problem,
                                         const TensorMap& a, const TensorMap& b) {
-  Producer<Config> producer({storage.stages, storage.barriers}, problem.step_bytes);
+  Producer<Config> producer({storage.stages, storage.barriers});
   const StepRange range = problem.my_steps();
   for (int i = problem.first_tile(); i < problem.schedule.count(); i += problem.tile_stride()) {
     const Tile tile = problem.corner(i);
     int batch = tile.batch + range.first / problem.steps, step = range.first % problem.steps;
 #pragma unroll 1
     for (int left = range.count; left > 0; --left) {
-      producer.load_step({a, batch * problem.a_batched, tile.row, step * kPanel},
+      producer.load_step(problem.step_bytes,
+                         {a, batch * problem.a_batched, tile.row, step * kPanel},
                          {b, batch * problem.b_batched, tile.column, step * kPanel});
       if (++step == problem.steps) step = 0, ++batch;
     }
@@ -92,10 +87,12 @@ __device__ __forceinline__ void consume(Storage& storage, const Problem& problem
     unstored = -1;
   };
 
+  auto start = [&](auto& stage, int step) { consumer.start_product(sum, stage, step > 0); };
+
   // A 32-bit result has no room in registers beside the next tile, and a split has no next tile.
   constexpr bool kStoreDuringNextTile = sizeof(OUT) == 2 && SPLIT_K == 1;
   for (int i = problem.first_tile(); i < problem.schedule.count(); i += problem.tile_stride()) {
-    consumer.multiply<kStoreDuringNextTile ? Output::kChunks : 0>(sum, steps, store_chunk);
+    consumer.multiply<kStoreDuringNextTile ? Output::kChunks : 0>(sum, steps, start, store_chunk);
     if constexpr (SPLIT_K > 1) {
       if (!sum_across_cluster<SPLIT_K, 128 * kConsumers>(sum, storage.stages)) break;
     }
@@ -106,7 +103,7 @@ __device__ __forceinline__ void consume(Storage& storage, const Problem& problem
   }
   if constexpr (kStoreDuringNextTile) store_all();
   if constexpr (SPLIT_K > 1) cluster_sync_relaxed();
-  output.finish();
+  finish_stores();
 }
 
 // With SPLIT_K above 1 the grid has one cluster a tile; otherwise any number of clusters will do.
@@ -114,23 +111,10 @@ extern "C" __global__ void __launch_bounds__(128 * (kConsumers + 1), 1)
     jax_ext_matmul(const __grid_constant__ TensorMap a, const __grid_constant__ TensorMap b,
                    const __grid_constant__ TensorMap out, const Problem problem) {
   Storage& storage = dynamic_shared<Storage>();
-  // The shuffle tells the compiler that the value is uniform, which keeps it out of vector code.
-  const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
-
-  if (threadIdx.x < STAGES) storage.barriers.init(threadIdx.x);
-  if (threadIdx.x == 32) tma_prefetch(a), tma_prefetch(b), tma_prefetch(out);
-  if constexpr (Ring<Config>::kPartners > 1) {
-    cluster_sync_relaxed();
-  } else {
-    __syncthreads();
-  }
-
-  // Three warpgroups get 168 registers a thread; the consumers need the producer's spare ones.
-  if (warp >= 4 * kConsumers) {
-    if constexpr (kConsumers == 2) shrink_registers<40>();
-    if (threadIdx.x == 128 * kConsumers) produce(storage, problem, a, b);
-  } else {
-    if constexpr (kConsumers == 2) grow_registers<232>();
-    consume(storage, problem, out, warp);
-  }
+  take_roles<Config>(
+      storage.barriers, [&] { tma_prefetch(a), tma_prefetch(b), tma_prefetch(out); },
+      [&](int) {
+        if (threadIdx.x == 128 * kConsumers) produce(storage, problem, a, b);
+      },
+      [&](int warp) JAX_EXT_INLINE { consume(storage, problem, out, warp); });
 }

@@ -3,7 +3,9 @@
 #include <random>
 #include <set>
 #include <tuple>
+#include <vector>
 
+#include "ffi/kernels/gemm/groups.h"
 #include "ffi/tests/check.h"
 
 using namespace jax_ext::gemm;
@@ -52,10 +54,48 @@ void SplitsCoverTheSteps() {
   }
 }
 
+// Checks that the tiles cover each row of a segment once in each column.
+void CheckCover(const StripSchedule& schedule, Segment whole, const std::vector<Segment>& tiles) {
+  std::vector<int> visits(whole.rows * schedule.tiles_across);
+  for (const auto [group, first_row, rows, column] : tiles) {
+    const int first = first_row - whole.first_row;
+    CHECK(group == whole.group && 0 <= column && column < schedule.tiles_across);
+    CHECK(0 < rows && rows <= schedule.tile_rows && first % schedule.granule == 0);
+    CHECK(0 <= first && first + rows <= whole.rows);
+    for (int row = first; row < first + rows; ++row) ++visits[column * whole.rows + row];
+  }
+  for (int count : visits) CHECK(count == 1);
+}
+
+void StripsCoverAGroup() {
+  std::mt19937 random(0);
+  for (int rows = 0; rows < 3000; rows += 1 + rows / 300) {
+    const StripSchedule schedule{64 << random() % 3, 32 << random() % 2, int(random() % 5) + 1, 8};
+    const Segment group{7, int(random() % 1000), rows, 0};
+    std::vector<Segment> tiles;
+    for (int i = 0; i < schedule.count(rows); ++i) tiles.push_back(schedule.work(group, i));
+    CheckCover(schedule, group, tiles);
+  }
+}
+
+void ALastWaveInPartsCoversTheRest() {
+  std::mt19937 random(0);
+  for (int rows = 128; rows < 3000; rows += 7) {
+    const StripSchedule strips{256, 32, int(random() % 5) + 1, 8};
+    const int whole_tiles = random() % (strips.count(rows) + 1);
+    const DenseSchedule schedule{strips, rows, whole_tiles, int(random() % 4) + 1};
+    std::vector<Segment> tiles;
+    for (int i = 0; schedule[i].rows != kFinished; ++i) tiles.push_back(schedule[i]);
+    CheckCover(strips, {0, 0, rows, 0}, tiles);
+  }
+}
+
 }  // namespace
 
 int main() {
   EveryTileComesOnce();
   AWaveIsASquare();
   SplitsCoverTheSteps();
+  StripsCoverAGroup();
+  ALastWaveInPartsCoversTheRest();
 }

@@ -2,19 +2,15 @@
 // bytes wide, so warps never wait for each other.
 #pragma once
 
-#include "jax_ext/hopper.cuh"
+#include "staging.cuh"
 
 namespace jax_ext::gemm {
-
-constexpr int kWarpRows = 16;
 
 // Two chunks, so that one is filled while TMA reads the other.
 struct alignas(1024) WarpStaging {
   unsigned char chunks[2][kWarpRows][128];
 };
 
-// Holds a warp's rows in the output type. At 16 bits that fits beside the next tile's
-// accumulator, so the chunks can be stored while that tile is multiplied.
 template <typename Out, int kTileN>
 class WarpOutput {
  public:
@@ -23,58 +19,43 @@ class WarpOutput {
 
   __device__ explicit WarpOutput(WarpStaging& staging) : staging_(staging) {}
 
-  __device__ __forceinline__ void take(const Accumulator<kTileN>& sum) {
-#pragma unroll
-    for (int i = 0; i < kWords; ++i) {
-      if constexpr (sizeof(Out) == 4) {
-        words_[i] = __float_as_uint(sum.values[i]);
-      } else {
-        words_[i] = round_pair(sum.values[2 * i], sum.values[2 * i + 1]);
-      }
-    }
-  }
+  __device__ __forceinline__ void take(const Accumulator<kTileN>& sum) { held_.take(sum); }
 
   // `chunk` must be known at compile time, or the words move to local memory. `row` and `column`
   // are those of the warp's first element in the tile.
   __device__ __forceinline__ void store_chunk(int chunk, const TensorMap& map, int batch, int row,
                                               int column) {
-    const bool leader = threadIdx.x % 32 == 0;
-    // A last chunk that would be too narrow overlaps the one before.
-    const int first = chunk + 1 < kChunks ? chunk * kChunkColumns : kTileN - kChunkColumns;
-    void* staged = staging_.chunks[turn_];
-    turn_ ^= 1;
-    if (leader) tma_store_wait_read<1>();
-    __syncwarp();
-    stage(words_ + first * kWords / kTileN, shared_address(staged));
-    fence_async_proxy();
-    __syncwarp();
-    if (leader) {
-      tma_store(map, staged, batch, row, column + first);
+    const void* staged = stage_chunk(chunk);
+    if (threadIdx.x % 32 == 0) {
+      tma_store(map, staged, batch, row, column + first_column(chunk));
       tma_store_commit();
     }
   }
 
-  // Shared memory must outlive the stores that read it.
-  __device__ __forceinline__ void finish() {
-    if (threadIdx.x % 32 == 0) tma_store_wait_read<0>();
+  // Stores every chunk of the warp's first `rows` rows.
+  __device__ __forceinline__ void store_rows(const TensorMap& map, Matrix<Out> out, int row,
+                                             int rows, int column) {
+#pragma unroll
+    for (int chunk = 0; chunk < kChunks; ++chunk) {
+      store_warp_rows(stage_chunk(chunk), map, out, row, rows, column + first_column(chunk));
+    }
   }
 
  private:
-  static constexpr int kWords = Accumulator<kTileN>::kCount * sizeof(Out) / 4;
-
-  static __device__ __forceinline__ uint32_t round_pair(float low, float high) {
-    uint32_t pair;
-    if constexpr (detail::kSame<Out, __half>) {
-      asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-    } else {
-      asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-    }
-    return pair;
+  // A last chunk that would be too narrow overlaps the one before.
+  static constexpr int first_column(int chunk) {
+    return chunk + 1 < kChunks ? chunk * kChunkColumns : kTileN - kChunkColumns;
   }
 
-  // Where the 128-byte swizzle puts a row's `piece`th 16 bytes.
-  static __device__ __forceinline__ uint32_t swizzled(int row, int piece) {
-    return row * 128 + (piece ^ row % 8) * 16;
+  __device__ __forceinline__ const void* stage_chunk(int chunk) {
+    void* staged = staging_.chunks[turn_];
+    turn_ ^= 1;
+    if (threadIdx.x % 32 == 0) tma_store_wait_read<1>();
+    __syncwarp();
+    stage(held_.words + first_column(chunk) * held_.kWords / kTileN, shared_address(staged));
+    fence_async_proxy();
+    __syncwarp();
+    return staged;
   }
 
   static __device__ __forceinline__ void stage(const uint32_t* words, uint32_t base) {
@@ -99,7 +80,7 @@ class WarpOutput {
   }
 
   WarpStaging& staging_;
-  uint32_t words_[kWords];
+  Rounded<Out, kTileN> held_;
   int turn_ = 0;
 };
 

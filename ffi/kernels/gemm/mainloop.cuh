@@ -6,6 +6,11 @@
 #pragma once
 
 #include "jax_ext/hopper.cuh"
+#include "schedule.h"
+
+// For lambdas that run while a wgmma is in flight. A real call there makes ptxas serialise them
+// all.
+#define JAX_EXT_INLINE __attribute__((always_inline))
 
 namespace jax_ext::gemm {
 
@@ -14,6 +19,7 @@ namespace jax_ext::gemm {
 constexpr int kPanel = 64;
 constexpr int kRowBytes = 128;
 constexpr int kPanelBytes = kPanel * kRowBytes;
+constexpr int kSlices = 4;  // Of a row, each contracted by one instruction.
 
 // A tile's place in an operand of shape (batch, MN, K) or (batch, K, MN). With S blocks sharing
 // the tile, the map's box is (1, tile / S, 64) or (1, 64 / S, 64).
@@ -36,6 +42,13 @@ struct Seat {
   }
   __device__ __forceinline__ uint16_t row_mask() const {
     return ((1 << kRows * kColumns) - 1) / ((1 << kRows) - 1) << row;
+  }
+
+  // This block's part of a cluster's tile, in elements. TMA is several times slower outside an
+  // array, so a tile at the edge moves inwards, and repeats some of its neighbour's results.
+  __device__ __forceinline__ Tile corner(Tile tile, int last_row, int last_column) const {
+    return {tile.batch, min((tile.row * kRows + row) * Config::kTileM, last_row),
+            min((tile.column * kColumns + column) * Config::kTileN, last_column)};
   }
 
   int row, column;
@@ -73,48 +86,67 @@ struct Ring {
   uint32_t parity = 0;
 };
 
+// Loads one box for the `kSharers` blocks whose bits are in `sharers`.
+template <int kSharers, Evict kEvict, typename... Index>
+__device__ __forceinline__ void load_for(uint16_t sharers, void* to, const TensorMap& map,
+                                         Mbarrier& loaded, Index... index) {
+  if constexpr (kSharers > 1) {
+    tma_load_multicast<kEvict>(to, map, loaded, sharers, index...);
+  } else {
+    tma_load<kEvict>(to, map, loaded, index...);
+  }
+}
+
 // Used by one thread of each block. Blocks of a cluster must load the same number of steps.
 template <typename Config>
 class Producer {
  public:
-  // A step brings `step_bytes`. That is less than a stage if a box was cut down to a short operand.
-  __device__ Producer(Ring<Config> ring, int step_bytes) : ring_(ring), step_bytes_(step_bytes) {}
+  __device__ explicit Producer(Ring<Config> ring) : ring_(ring) {}
 
-  __device__ __forceinline__ void load_step(Operand a, Operand b) {
-    wait_until_free();
-    auto& stage = ring_.stages[ring_.stage];
-    ring_.barriers.loaded[ring_.stage].arrive_expecting(step_bytes_);
-    load<Config::kMajorA, Config::kTileM, Config::kClusterN, Config::kEvictA>(
-        stage.a[0], a, seat_.column, seat_.row_mask());
-    load<Config::kMajorB, Config::kTileN, Config::kClusterM, Config::kEvictB>(
-        stage.b[0], b, seat_.row, seat_.column_mask());
+  // Waits until the next stage is free, and says which it is. A new barrier counts the phase
+  // before its first as ended, so the first lap does not wait.
+  __device__ __forceinline__ int await_stage() {
+    ring_.barriers.consumed[ring_.stage].wait(ring_.parity ^ 1);
+    return ring_.stage;
+  }
+
+  // `fill(stage, barrier)` starts this block's share of the copies, which together bring `bytes`.
+  template <typename Fill>
+  __device__ __forceinline__ void fill_step(int bytes, Fill fill) {
+    const int stage = await_stage();
+    ring_.barriers.loaded[stage].arrive_expecting(bytes);
+    fill(ring_.stages[stage], ring_.barriers.loaded[stage]);
     ring_.advance();
+  }
+
+  // Loads both tiles. `bytes` is less than a stage if a box was cut down to a short operand.
+  __device__ __forceinline__ void load_step(int bytes, Operand a, Operand b) {
+    fill_step(bytes, [&](auto& stage, Mbarrier& loaded) {
+      load<Config::kMajorA, Config::kTileM, Config::kClusterN, Config::kEvictA>(
+          stage.a[0], a, loaded, seat_.column, seat_.row_mask());
+      load<Config::kMajorB, Config::kTileN, Config::kClusterM, Config::kEvictB>(
+          stage.b[0], b, loaded, seat_.row, seat_.column_mask());
+    });
+  }
+
+  __device__ __forceinline__ void skip_step() {
+    fill_step(0, [](auto&, Mbarrier&) {});
   }
 
   // Keeps the block alive until the other blocks' consumers have stopped signalling it.
   __device__ void drain() {
     if constexpr (Ring<Config>::kPartners > 1) {
-      for (int i = 0; i < Config::kStages; ++i, ring_.advance()) wait_until_free();
+      for (int i = 0; i < Config::kStages; ++i, ring_.advance()) await_stage();
     }
   }
 
  private:
-  // A new barrier counts the phase before its first as ended, so the first lap does not wait.
-  __device__ __forceinline__ void wait_until_free() {
-    ring_.barriers.consumed[ring_.stage].wait(ring_.parity ^ 1);
-  }
-
   // Each of the `kSharers` blocks that need a tile loads one share of its rows for them all.
   template <Major kMajor, int kExtent, int kSharers, Evict kEvict>
-  __device__ __forceinline__ void load(unsigned char* tile, Operand at, int share,
-                                       uint16_t sharers) {
-    Mbarrier& loaded = ring_.barriers.loaded[ring_.stage];
+  static __device__ __forceinline__ void load(unsigned char* tile, Operand at, Mbarrier& loaded,
+                                              int share, uint16_t sharers) {
     auto copy = [&](unsigned char* to, int row, int column) {
-      if constexpr (kSharers > 1) {
-        tma_load_multicast<kEvict>(to, at.map, loaded, sharers, at.batch, row, column);
-      } else {
-        tma_load<kEvict>(to, at.map, loaded, at.batch, row, column);
-      }
+      load_for<kSharers, kEvict>(sharers, to, at.map, loaded, at.batch, row, column);
     };
     if constexpr (kMajor == Major::kK) {
       const int first = share * (kExtent / kSharers);
@@ -130,58 +162,78 @@ class Producer {
 
   Ring<Config> ring_;
   Seat<Config> seat_;
-  int step_bytes_;
 };
 
 // Used by all threads of a consumer warpgroup.
 template <typename Config>
 class Consumer {
  public:
-  using Sum = Accumulator<Config::kTileN>;
+  using Stage = typename Ring<Config>::Stage;
 
   __device__ Consumer(Ring<Config> ring, int warpgroup) : ring_(ring), warpgroup_(warpgroup) {}
 
-  // Sets `sum` to the product over the next `steps` stages, at least one. Calls `errand(0)` to
-  // `errand(kErrands - 1)` while the first steps keep the tensor cores busy.
-  template <int kErrands, typename Errand>
-  __device__ __forceinline__ void multiply(Sum& sum, int steps, Errand errand) {
-    start_step(sum, false);
-#pragma unroll
-    for (int i = 0; i < kErrands; ++i) {
-      if (i > 0 && i < steps) next_step(sum);
-      errand(i);
-    }
-#pragma unroll 1
-    for (int step = kErrands > 1 ? kErrands : 1; step < steps; ++step) next_step(sum);
-    wgmma_wait<0>(sum);
-    release(newest_);
+  // Waits until the next stage is loaded, and says which it is.
+  __device__ __forceinline__ int await_stage() {
+    ring_.barriers.loaded[ring_.stage].wait(ring_.parity);
+    return ring_.stage;
   }
 
- private:
-  __device__ __forceinline__ void start_step(Sum& sum, bool accumulate) {
-    auto& stage = ring_.stages[ring_.stage];
+  // Gives back the stage that `await_stage` named, and moves on.
+  __device__ __forceinline__ void leave_stage() {
+    release(ring_.stage);
+    ring_.advance();
+  }
+
+  // Starts the product of this warpgroup's rows with kN columns, over the first kCount slices.
+  // Only a K-major B may start at a `first_column`, which is a multiple of 8.
+  template <int kCount = kSlices, int kN>
+  __device__ __forceinline__ void start_product(Accumulator<kN>& sum, const Stage& stage,
+                                                bool accumulate, int first_column = 0) const {
     const WgmmaTile<Config::kMajorA> a(stage.a[warpgroup_], kPanelBytes);
-    const WgmmaTile<Config::kMajorB> b(stage.b, kPanelBytes);
-    ring_.barriers.loaded[ring_.stage].wait(ring_.parity);
+    const WgmmaTile<Config::kMajorB> b(stage.b[0] + first_column * kRowBytes, kPanelBytes);
     wgmma_fence(sum);
 #pragma unroll
-    for (int slice = 0; slice < kPanel / 16; ++slice) {
+    for (int slice = 0; slice < kCount; ++slice) {
       wgmma<typename Config::In>(sum, a.advanced(slice), b.advanced(slice),
                                  accumulate || slice > 0);
     }
     wgmma_commit();
-    newest_ = ring_.stage;
-    ring_.advance();
   }
 
-  // The new step is queued before the previous one is awaited, so the tensor cores never drain.
-  __device__ __forceinline__ void next_step(Sum& sum) {
-    const int previous = newest_;
-    start_step(sum, true);
-    wgmma_wait<1>(sum);
-    release(previous);
+  // Sets `sum` to the product over the next `steps` stages, at least one. `start(stage, step)`
+  // calls `start_product` once. `errand(0)` to `errand(kErrands - 1)` run while the first steps
+  // keep the tensor cores busy; unless `kUnroll`, from one copy of its code.
+  template <int kErrands, bool kUnroll = true, int kN, typename Start, typename Errand>
+  __device__ __forceinline__ void multiply(Accumulator<kN>& sum, int steps, Start start,
+                                           Errand errand) {
+    int newest;
+    auto start_step = [&](int step) JAX_EXT_INLINE {
+      newest = await_stage();
+      start(ring_.stages[newest], step);
+      ring_.advance();
+    };
+    // The new step is queued before the previous one is awaited, so the tensor cores never drain.
+    auto next_step = [&](int step) JAX_EXT_INLINE {
+      __builtin_assume(step > 0);
+      const int previous = newest;
+      start_step(step);
+      wgmma_wait<1>(sum);
+      release(previous);
+    };
+
+    start_step(0);
+#pragma unroll(kUnroll ? 8 : 1)
+    for (int i = 0; i < kErrands; ++i) {
+      if (i > 0 && i < steps) next_step(i);
+      errand(i);
+    }
+#pragma unroll 1
+    for (int step = kErrands > 1 ? kErrands : 1; step < steps; ++step) next_step(step);
+    wgmma_wait<0>(sum);
+    release(newest);
   }
 
+ private:
   __device__ __forceinline__ void release(int stage) {
     const int lane = threadIdx.x % 32;
     if constexpr (Ring<Config>::kPartners > 1) {
@@ -194,7 +246,58 @@ class Consumer {
   }
 
   Ring<Config> ring_;
-  int warpgroup_, newest_ = 0;
+  int warpgroup_;
 };
+
+// The body of a kernel of kConsumers + 1 warpgroups. One thread calls `prepare()` before the rest
+// start. The last warpgroup's warps then call `assist(0 to 3)`, and the others `consume(warp)`.
+template <typename Config, typename Prepare, typename Assist, typename Consume>
+__device__ __forceinline__ void take_roles(typename Ring<Config>::Barriers& barriers,
+                                           Prepare prepare, Assist assist, Consume consume) {
+  constexpr int kConsumers = Ring<Config>::kConsumers;
+  // The shuffle tells the compiler that the value is uniform, which keeps it out of vector code.
+  const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
+
+  if (threadIdx.x < Config::kStages) barriers.init(threadIdx.x);
+  if (threadIdx.x == 32) prepare();
+  if constexpr (Ring<Config>::kPartners > 1) {
+    cluster_sync_relaxed();
+  } else {
+    __syncthreads();
+  }
+
+  // Three warpgroups get 168 registers a thread; the consumers need the producer's spare ones.
+  if (warp >= 4 * kConsumers) {
+    if constexpr (kConsumers == 2) shrink_registers<40>();
+    assist(warp - 4 * kConsumers);
+  } else {
+    if constexpr (kConsumers == 2) grow_registers<232>();
+    consume(warp);
+  }
+}
+
+template <int kValue>
+struct Constant {
+  static constexpr int value = kValue;
+};
+
+// Calls `use(Constant<value>())`, for a value from kLeast to kMost.
+template <int kLeast, int kMost, typename Use>
+__device__ __forceinline__ void as_constant(int value, Use use) {
+  constexpr int kMiddle = (kLeast + kMost) / 2;
+  if constexpr (kLeast == kMost) {
+    use(Constant<kLeast>());
+  } else if (value > kMiddle) {
+    as_constant<kMiddle + 1, kMost>(value, use);
+  } else {
+    as_constant<kLeast, kMiddle>(value, use);
+  }
+}
+
+// A barrier for `kThreads` consumer threads. Those that meet at once need different `id`s, from 1.
+template <int kThreads>
+__device__ __forceinline__ void sync_consumers(int id) {
+  asm volatile("bar.sync %0, %1;" ::"r"(id), "n"(kThreads) : "memory");
+}
 
 }  // namespace jax_ext::gemm

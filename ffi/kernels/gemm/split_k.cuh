@@ -2,7 +2,7 @@
 // through shared memory in a fixed order: no scratch buffer, no atomics, the same bits every run.
 #pragma once
 
-#include "jax_ext/hopper.cuh"
+#include "mainloop.cuh"
 
 namespace jax_ext::gemm {
 
@@ -15,7 +15,7 @@ __device__ __forceinline__ bool sum_across_cluster(Accumulator<kN>& sum, void* s
   float4* mine = static_cast<float4*>(space) + threadIdx.x;
 
   // `space` may be operand stages that a slower warp is still multiplying.
-  asm volatile("bar.sync 1, %0;" ::"n"(kThreads) : "memory");
+  sync_consumers<kThreads>(1);
 #pragma unroll
   for (int i = 0; i < kVectors; ++i) {
     float* four = sum.values + 4 * i;

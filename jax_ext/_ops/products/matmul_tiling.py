@@ -1,10 +1,12 @@
 """Chooses a matmul's tiles from its shape and the GPU, by a model of the time they take."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from jax_ext._device import MAX_SHARED_BYTES
+from jax_ext._launch import Launch
+from jax_ext._ops.products.operands import ceil_div
 
 PANEL = 64  # Elements along K in one step of the main loop.
 
@@ -21,12 +23,8 @@ _SPLITS = [2, 3, 4, 8]
 _USABLE_OF_132 = {1: 132, 2: 132, 3: 117, 4: 120, 8: 120}
 
 
-def _ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
-
-
 def _whole_panels(side: int) -> int:
-    return PANEL * _ceil_div(side, PANEL)
+    return PANEL * ceil_div(side, PANEL)
 
 
 class Problem(NamedTuple):
@@ -40,7 +38,7 @@ class Problem(NamedTuple):
 
     @property
     def steps(self) -> int:
-        return self.summed_batches * _ceil_div(self.k, PANEL)
+        return self.summed_batches * ceil_div(self.k, PANEL)
 
 
 class Load(NamedTuple):
@@ -56,10 +54,10 @@ def _load(side: int, k: int, tile: int, sharers: int, k_major: bool) -> Load:
     if k_major:
         # Rows past a short operand only feed results that are never stored, so they stay unloaded.
         rows = min(tile, side) if sharers == 1 else tile
-        box_rows, alignment = rows // sharers, math.gcd(_ceil_div(k, 8), 8)
+        box_rows, alignment = rows // sharers, math.gcd(ceil_div(k, 8), 8)
     else:
         rows = _whole_panels(tile)
-        box_rows, alignment = PANEL // sharers, math.gcd(_ceil_div(side, 8), tile // 8, 8)
+        box_rows, alignment = PANEL // sharers, math.gcd(ceil_div(side, 8), tile // 8, 8)
     return Load(rows, rows // sharers, box_rows, 1 - alignment / 8)
 
 
@@ -93,6 +91,28 @@ class Tiling(NamedTuple):
     def shared_bytes(self) -> int:
         return self.stages * self.stage_bytes + self.consumers * _STAGING_BYTES + _BARRIER_BYTES
 
+    def launch(
+        self, clusters: int, args: Sequence[object], outputs: object, **constants: object
+    ) -> Launch:
+        return Launch(
+            args=args,
+            outputs=outputs,
+            grid=clusters * self.cluster_size,
+            block=128 * (self.consumers + 1),
+            cluster=self.cluster_size,
+            shared_memory=self.shared_bytes,
+            constants={
+                **constants,
+                "TILE_M": self.m,
+                "TILE_N": self.n,
+                "CLUSTER_M": self.cluster_m,
+                "CLUSTER_N": self.cluster_n,
+                "SPLIT_K": self.split_k,
+                "STAGES": self.stages,
+                "SHARED_BYTES": self.shared_bytes,
+            },
+        )
+
     def loads(self, problem: Problem) -> tuple[Load, Load]:
         return (
             _load(problem.m, problem.k, self.m, self.cluster_n, not problem.transpose_a),
@@ -102,22 +122,25 @@ class Tiling(NamedTuple):
     def cluster_tiles(self, problem: Problem) -> tuple[int, int]:
         """How many clusters' tiles cover one matrix of the result, down and across."""
         return (
-            _ceil_div(problem.m, self.m * self.cluster_m),
-            _ceil_div(problem.n, self.n * self.cluster_n),
+            ceil_div(problem.m, self.m * self.cluster_m),
+            ceil_div(problem.n, self.n * self.cluster_n),
         )
 
     def tile_count(self, problem: Problem) -> int:
         return problem.batches * math.prod(self.cluster_tiles(problem))
 
-    def waves(self, problem: Problem, multiprocessors: int) -> int:
+    def resident_clusters(self, multiprocessors: int) -> int:
         usable = multiprocessors * _USABLE_OF_132[self.cluster_size] // 132
-        return _ceil_div(self.tile_count(problem), max(1, usable // self.cluster_size))
+        return max(1, usable // self.cluster_size)
+
+    def waves(self, problem: Problem, multiprocessors: int) -> int:
+        return ceil_div(self.tile_count(problem), self.resident_clusters(multiprocessors))
 
     def clusters(self, problem: Problem, multiprocessors: int) -> int:
         """The fewest clusters that finish in the same number of waves."""
         if self.split_k > 1:
             return self.tile_count(problem)
-        return _ceil_div(self.tile_count(problem), self.waves(problem, multiprocessors))
+        return ceil_div(self.tile_count(problem), self.waves(problem, multiprocessors))
 
     def band(self, problem: Problem, multiprocessors: int) -> int:
         """The rows of tiles that make one wave a square of the result."""
@@ -139,7 +162,7 @@ def candidates(problem: Problem) -> Iterator[Tiling]:
 def estimated_microseconds(problem: Problem, tiling: Tiling, multiprocessors: int) -> float:
     """Fitted to times on an H200. benchmarks/matmul_tilings.py shows how well it does."""
     loads, waves = tiling.loads(problem), tiling.waves(problem, multiprocessors)
-    steps = _ceil_div(problem.steps, tiling.split_k)
+    steps = ceil_div(problem.steps, tiling.split_k)
     area = tiling.m * tiling.n / (128 * 256)
 
     # A step waits for the tensor cores or for its rows to arrive; a tile ends with its store.

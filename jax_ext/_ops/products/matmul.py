@@ -18,8 +18,9 @@ from jax.interpreters import ad, batching, mlir, xla
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_ext import _routes, _types
-from jax_ext._ops import matmul_kernel
-from jax_ext._ops.matmul_kernel import Form
+from jax_ext._ops.products import matmul_kernel
+from jax_ext._ops.products.matmul_kernel import Form
+from jax_ext._ops.products.operands import promoted, result_dtype, why_no_kernel
 
 
 def matmul(
@@ -34,17 +35,12 @@ def matmul(
       b: An array of shape `(..., K, N)` or `(K,)`. Leading dimensions broadcast with those of `a`.
       preferred_element_type: The result's dtype, if not the operands'.
     """
-    for argument, value in [("a", a), ("b", b)]:
-        if not isinstance(value, jax.Array | np.ndarray | np.generic | int | float | complex):
-            raise TypeError(f"matmul's {argument} is a {type(value).__name__}; pass an array")
-    dtype = jnp.result_type(a, b)
-    lhs, rhs = jnp.asarray(a, dtype), jnp.asarray(b, dtype)
+    lhs, rhs = promoted("matmul", a=a, b=b)
     _check_shapes(lhs.shape, rhs.shape)
     _types.check_whole("jax_ext.matmul", [lhs, rhs])
-    result_dtype = dtype if preferred_element_type is None else np.dtype(preferred_element_type)
 
     # A vector on the right is read as one row, transposed: a column would need padding.
-    form = Form(False, rhs.ndim == 1, False, jax.dtypes.canonicalize_dtype(result_dtype))
+    form = Form(False, rhs.ndim == 1, False, result_dtype(preferred_element_type, lhs.dtype))
     product = _broadcasting_product(lhs, rhs, form)
     return product.squeeze([axis for axis, x in [(-2, lhs), (-1, rhs)] if x.ndim == 1])
 
@@ -133,7 +129,7 @@ def _with_lax(a: jax.Array, b: jax.Array, *, form: Form) -> jax.Array:
 def _on_gpu(a: jax.Array, b: jax.Array, *, form: Form) -> jax.Array:
     if 0 in (a.size, b.size):
         return jnp.zeros(form.result_shape(a.shape, b.shape), form.dtype)
-    if reason := _routes.why_not_hopper() or matmul_kernel.why_unsupported(a, b, form):
+    if reason := why_no_kernel([a, b], form.dtype):
         _routes.report_fallback("jax_ext.matmul", reason)
         return _with_lax(a, b, form=form)
     return matmul_kernel.multiply(a, b, form)

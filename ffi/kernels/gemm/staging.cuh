@@ -1,0 +1,106 @@
+// Results on their way out, in shared memory: rows of 128 bytes, swizzled as TMA expects them.
+#pragma once
+
+#include "jax_ext/hopper.cuh"
+
+namespace jax_ext::gemm {
+
+constexpr int kWarpRows = 16;
+
+// Where the 128-byte swizzle puts a row's `piece`th 16 bytes.
+__device__ __forceinline__ uint32_t swizzled(int row, int piece) {
+  return row * 128 + (piece ^ row % 8) * 16;
+}
+
+__device__ __forceinline__ uint4 staged_piece(const void* rows, int row, int piece) {
+  return *reinterpret_cast<const uint4*>(static_cast<const char*>(rows) + swizzled(row, piece));
+}
+
+template <typename Out>
+__device__ __forceinline__ uint32_t round_pair(float low, float high) {
+  uint32_t pair;
+  if constexpr (detail::kSame<Out, __half>) {
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  } else {
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  }
+  return pair;
+}
+
+// A thread's share of a tile in the output type. At 16 bits that fits beside the next tile's
+// accumulator, so it can be stored while that tile is multiplied.
+template <typename Out, int kN>
+struct Rounded {
+  static constexpr int kWords = Accumulator<kN>::kCount * sizeof(Out) / 4;
+
+  // `sum` may be narrower.
+  template <int kWidth>
+  __device__ __forceinline__ void take(const Accumulator<kWidth>& sum) {
+#pragma unroll
+    for (int i = 0; i < Rounded<Out, kWidth>::kWords; ++i) {
+      if constexpr (sizeof(Out) == 4) {
+        words[i] = __float_as_uint(sum.values[i]);
+      } else {
+        words[i] = round_pair<Out>(sum.values[2 * i], sum.values[2 * i + 1]);
+      }
+    }
+  }
+
+  uint32_t words[kWords];
+};
+
+// A row-major result whose rows start on 16 bytes.
+template <typename Out>
+struct Matrix {
+  static constexpr int kPiece = 16 / sizeof(Out);
+
+  __device__ __forceinline__ Out* at(int row, int column) const {
+    return data + int64_t{row} * columns + column;
+  }
+
+  __device__ __forceinline__ void store_piece(int row, int column, uint4 piece) const {
+    if (column < columns) *reinterpret_cast<uint4*>(at(row, column)) = piece;
+  }
+
+  // `kThreads` threads, counted from the block's first, zero a rectangle.
+  template <int kThreads, int kColumns>
+  __device__ __forceinline__ void clear(int row, int rows, int column) const {
+    constexpr int kAcross = kColumns / kPiece;
+#pragma unroll 1
+    for (int first = 0; first < rows; first += kThreads / kAcross) {
+      const int i = first + threadIdx.x / kAcross;
+      if (i < rows) store_piece(row + i, column + threadIdx.x % kAcross * kPiece, {});
+    }
+    __syncwarp();
+  }
+
+  Out* data;
+  int columns;
+};
+
+// A warp stores the first `rows` of 16 staged rows; its first lane commits one group of TMA stores.
+// TMA cannot stop at a group's end, so the lanes copy a short piece themselves.
+template <typename Out>
+__device__ __forceinline__ void store_warp_rows(const void* staged, const TensorMap& map,
+                                                Matrix<Out> out, int row, int rows, int column) {
+  const int lane = threadIdx.x % 32;
+  if (rows >= kWarpRows) {
+    if (lane == 0) tma_store(map, staged, row, column);
+  } else {
+#pragma unroll 1
+    for (int four = 0; four < rows; four += 4) {
+      const int i = four + lane / 8;
+      const uint4 piece = staged_piece(staged, i, lane % 8);
+      if (i < rows) out.store_piece(row + i, column + lane % 8 * out.kPiece, piece);
+    }
+  }
+  if (lane == 0) tma_store_commit();
+  __syncwarp();
+}
+
+// Shared memory must outlive the stores that read it.
+__device__ __forceinline__ void finish_stores() {
+  if (threadIdx.x % 32 == 0) tma_store_wait_read<0>();
+}
+
+}  // namespace jax_ext::gemm

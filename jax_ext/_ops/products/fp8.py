@@ -1,0 +1,176 @@
+"""Block-scaled e4m3: `quantize`, and `matmul` with its primitive."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.interpreters import ad
+from jax.typing import ArrayLike, DTypeLike
+
+from jax_ext import _types
+from jax_ext._ops.products import fp8_kernel, ragged
+from jax_ext._ops.products import groups as grouping
+from jax_ext._ops.products.fp8_kernel import BLOCK
+from jax_ext._ops.products.operands import (
+    DType,
+    ceil_div,
+    check_arrays,
+    result_dtype,
+    why_no_kernel,
+)
+from jax_ext._ops.products.rules import product_primitive
+
+type Block = tuple[int, int]
+
+_E4M3 = np.dtype(jnp.float8_e4m3fn)
+_LARGEST = float(jnp.finfo(_E4M3).max)
+_OF_ROWS, _OF_WEIGHTS = (1, BLOCK), (BLOCK, BLOCK)
+
+
+def quantize(x: ArrayLike, block: Block = _OF_ROWS) -> tuple[jax.Array, jax.Array]:
+    """Rounds to e4m3, with a float32 scale for each block: `x` is about `values * scale`.
+
+    Args:
+      x: Floats. Blocks lie in the last two dimensions, and the last ones may be short.
+      block: `(1, 128)` for activations, or `(128, 128)` for weights.
+
+    Returns:
+      `(values, scales)`, as `matmul` takes them. A block's largest magnitude becomes 448.
+    """
+    check_arrays("fp8.quantize", x=x)
+    array = jnp.asarray(x)
+    if block not in (_OF_ROWS, _OF_WEIGHTS):
+        raise ValueError(
+            f"fp8.quantize's block is {block!r}; use {_OF_ROWS} for activations, "
+            f"or {_OF_WEIGHTS} for weights"
+        )
+    if not jnp.issubdtype(array.dtype, np.floating):
+        raise TypeError(f"fp8.quantize's x is {array.dtype}; pass floats")
+    if array.ndim < (1 if block == _OF_ROWS else 2):
+        raise TypeError(
+            f"fp8.quantize's x has shape {array.shape}, too few dimensions for {block}; reshape it"
+        )
+    blocks = _in_blocks(array.astype(np.float32), block)
+    largest = jnp.abs(blocks).max((-3, -1), keepdims=True, initial=0)
+    # A block of zeros still needs a scale that can be divided by.
+    scales = jnp.maximum(largest / _LARGEST, np.finfo(np.float32).smallest_normal)
+    values = _from_blocks((blocks / scales).astype(_E4M3), array.shape)
+    return values, scales.reshape(_scales_shape(array.shape, block))
+
+
+def matmul(
+    x: tuple[ArrayLike, ArrayLike],
+    w: tuple[ArrayLike, ArrayLike],
+    *,
+    group_sizes: ArrayLike | None = None,
+    group_offset: ArrayLike | None = None,
+    preferred_element_type: DTypeLike | None = None,
+) -> jax.Array:
+    """The product `x @ w.T` of block-scaled operands. It has no derivative.
+
+    Args:
+      x: `(values, scales)` in blocks of `(1, 128)`. The values have shape `(..., K)`, or with
+        groups `(M, K)`.
+      w: `(values, scales)` in blocks of `(128, 128)`. The values have shape `(N, K)`, or with
+        groups `(G, N, K)`: a checkpoint's `weight` and `weight_scale_inv`, as they are stored.
+      group_sizes: Makes the product grouped, as in `ragged_dot`.
+      group_offset: As in `ragged_dot`.
+      preferred_element_type: The result's dtype, if not bfloat16.
+    """
+    rows, row_scales = _checked_pair("x", x, _OF_ROWS)
+    weights, weight_scales = _checked_pair("w", w, _OF_WEIGHTS)
+    groups = grouping.checked(
+        "fp8.matmul", {"x": rows, "w": weights}, "N, K", group_sizes, group_offset
+    )
+    _types.check_whole("jax_ext.fp8.matmul", [rows, row_scales, weights, weight_scales, *groups])
+    flat = [a.reshape(math.prod(a.shape[:-1]), a.shape[-1]) for a in (rows, row_scales)]
+    (result,) = fp8_p.bind(
+        *_types.vary_alike([*flat, weights, weight_scales, *groups]),
+        dtype=result_dtype(preferred_element_type, jnp.bfloat16),
+    )
+    return result.reshape(*rows.shape[:-1], weights.shape[-2])
+
+
+def _checked_pair(argument: str, pair: Any, block: Block) -> tuple[jax.Array, jax.Array]:
+    subject, fix = f"fp8.matmul's {argument}", f"use fp8.quantize({argument}, {block})"
+    if not isinstance(pair, tuple | list) or len(pair) != 2:
+        raise TypeError(f"{subject} is not a pair of values and scales; {fix}")
+    check_arrays("fp8.matmul", **{f"{argument}[{at}]": part for at, part in enumerate(pair)})
+    values, scales = map(jnp.asarray, pair)
+    if (values.dtype, scales.dtype) != (_E4M3, np.float32):
+        raise TypeError(
+            f"{subject} has {values.dtype} values and {scales.dtype} scales, but they must be "
+            f"{_E4M3} and float32; convert them, or {fix}"
+        )
+    if scales.shape != (wanted := _scales_shape(values.shape, block)):
+        raise TypeError(
+            f"{subject} has values of shape {values.shape}, which need scales of shape {wanted}, "
+            f"not {scales.shape}; {fix}"
+        )
+    return values, scales
+
+
+def _scales_shape(shape: tuple[int, ...], block: Block) -> tuple[int, ...]:
+    return (*shape[:-2], *map(ceil_div, shape[-2:], block[-len(shape) :]))
+
+
+def _in_blocks(x: jax.Array, block: Block) -> jax.Array:
+    """Of shape (..., blocks down, rows, blocks across, columns), padded with zeros."""
+    x = jnp.atleast_2d(x)
+    *leading, down, across = _scales_shape(x.shape, block)
+    extra = [(0, -side % step) for side, step in zip(x.shape[-2:], block, strict=True)]
+    padded = jnp.pad(x, [(0, 0)] * len(leading) + extra)
+    return padded.reshape(*leading, down, block[0], across, block[1])
+
+
+def _from_blocks(blocks: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    *leading, down, rows, across, columns = blocks.shape
+    padded = blocks.reshape(*leading, down * rows, across * columns)
+    return padded[..., : (1, *shape)[-2], : shape[-1]].reshape(shape)
+
+
+def _dequantized(values: jax.Array, scales: jax.Array, block: Block) -> jax.Array:
+    blocks = _in_blocks(values.astype(np.float32), block)
+    return _from_blocks(blocks * scales[..., :, None, :, None], values.shape)
+
+
+def _results(x: Any, _: Any, w: Any, *__: Any, dtype: DType) -> list[jax.ShapeDtypeStruct]:
+    return [jax.ShapeDtypeStruct((x.shape[0], w.shape[-2]), dtype)]
+
+
+def _with_lax(*operands: jax.Array, dtype: DType) -> list[jax.Array]:
+    x, x_scales, w, w_scales, *groups = operands
+    x, w = _dequantized(x, x_scales, _OF_ROWS), _dequantized(w, w_scales, _OF_WEIGHTS)
+    if not groups:
+        return [(x @ w.T).astype(dtype)]
+    form = ragged.Form(len(w), x.dtype, transpose_weights=True)
+    return [ragged.with_lax(x, w, *groups, form=form)[0].astype(dtype)]
+
+
+def _why_unsupported(x: jax.Array, _: Any, w: jax.Array, *__: Any, dtype: DType) -> str | None:
+    held = math.prod(w.shape[:-2])
+    return why_no_kernel([x, w], dtype, [_E4M3.name]) or grouping.why_no_table(held)
+
+
+def _with_kernel(*operands: jax.Array, dtype: DType) -> list[jax.Array]:
+    x, x_scales, w, w_scales, *groups = operands
+    return [fp8_kernel.multiply(x, x_scales, w, w_scales, groups, dtype)]
+
+
+def _refuse_derivative(*_: object, **__: object) -> None:
+    raise TypeError(
+        "jax_ext.fp8.matmul has no derivative; train with jax_ext.matmul or jax_ext.ragged_dot, "
+        "or give it one with jax.custom_vjp"
+    )
+
+
+fp8_p = product_primitive(
+    "jax_ext.fp8.matmul",
+    results=_results,
+    with_lax=_with_lax,
+    why_unsupported=_why_unsupported,
+    with_kernel=_with_kernel,
+)
+ad.primitive_jvps[fp8_p] = _refuse_derivative

@@ -1,0 +1,90 @@
+"""Launches ffi/kernels/matmul.cu."""
+
+import math
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jax_ext._buffer import Buffer
+from jax_ext._compiler.headers import KERNELS
+from jax_ext._device import multiprocessor_count
+from jax_ext._kernel import kernel
+from jax_ext._launch import Launch
+from jax_ext._ops.products.matmul_tiling import PANEL, Problem, Tiling, choose_tiling
+from jax_ext._ops.products.operands import (
+    aligned,
+    ceil_div,
+    int_struct,
+    last_corner,
+    operand_map,
+    result_map,
+    with_aligned_rows,
+)
+
+type Shape = tuple[int, ...]
+
+
+class Form(NamedTuple):
+    """Which product of two matrices, or stacks of them, is meant."""
+
+    transpose_a: bool
+    transpose_b: bool
+    sum_batch: bool
+    dtype: np.dtype[Any]
+
+    def sides(self, a: Shape, b: Shape) -> tuple[int, int, int]:
+        """M, N and K."""
+        m, k = a[:-3:-1] if self.transpose_a else a[-2:]
+        return m, b[-2 if self.transpose_b else -1], k
+
+    def result_shape(self, a: Shape, b: Shape) -> Shape:
+        batch = () if self.sum_batch else a[:-2] or b[:-2]
+        return (*batch, *self.sides(a, b)[:2])
+
+    def problem(self, a: Shape, b: Shape) -> Problem:
+        stack = math.prod(a[:-2] or b[:-2])
+        batches, summed = (1, stack) if self.sum_batch else (stack, 1)
+        return Problem(*self.sides(a, b), batches, summed, self.transpose_a, self.transpose_b)
+
+
+def multiply(a: jax.Array, b: jax.Array, form: Form, tiling: Tiling | None = None) -> jax.Array:
+    problem = form.problem(a.shape, b.shape)
+    tiling = tiling or choose_tiling(problem, multiprocessor_count())
+    padded = _launch(
+        with_aligned_rows(a), with_aligned_rows(b), form=form, problem=problem, tiling=tiling
+    )
+    return padded[..., : problem.n].reshape(form.result_shape(a.shape, b.shape))
+
+
+@kernel(KERNELS / "matmul.cu", name="jax_ext_matmul")
+def _launch(a: Buffer, b: Buffer, *, form: Form, problem: Problem, tiling: Tiling) -> Launch:
+    out = Buffer((problem.batches, problem.m, aligned(problem.n, form.dtype)), form.dtype)
+    rows, columns = tiling.cluster_tiles(problem)
+    load_a, load_b = tiling.loads(problem)
+    # The kernel's `Problem`.
+    fields = int_struct(
+        batches=problem.batches,
+        rows=rows,
+        columns=columns,
+        band=tiling.band(problem, multiprocessor_count()),
+        steps=ceil_div(problem.k, PANEL),
+        summed_batches=problem.summed_batches,
+        a_batched=a.ndim == 3,
+        b_batched=b.ndim == 3,
+        last_row=last_corner(problem.m, tiling.m, form.transpose_a),
+        last_column=last_corner(problem.n, tiling.n),
+        step_bytes=(load_a.rows + load_b.rows) * 2 * PANEL,
+    )
+    return tiling.launch(
+        tiling.clusters(problem, multiprocessor_count()),
+        [operand_map(a, load_a.box_rows), operand_map(b, load_b.box_rows), result_map(out), fields],
+        out,
+        IN=a.dtype,
+        OUT=out.dtype,
+        A_TRANSPOSED=form.transpose_a,
+        B_TRANSPOSED=form.transpose_b,
+        # Marking such an operand as the first to leave L2 makes it stream a tenth faster.
+        A_READ_ONCE=columns == 1 and a.size >= b.size,
+        B_READ_ONCE=rows == 1 and b.size >= a.size,
+    )

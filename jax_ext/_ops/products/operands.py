@@ -1,0 +1,86 @@
+"""What every product asks of its operands, and how they reach its kernel."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_ext import _routes
+from jax_ext._buffer import Buffer
+from jax_ext._tensor_map import TensorMap
+
+type DType = np.dtype[Any]
+
+_WARP_ROWS = 16
+_HALVES = ("bfloat16", "float16")
+
+
+def check_arrays(operation: str, **arguments: object) -> None:
+    for argument, value in arguments.items():
+        if not isinstance(value, jax.Array | np.ndarray | np.generic | int | float | complex):
+            raise TypeError(f"{operation}'s {argument} is a {type(value).__name__}; pass an array")
+
+
+def promoted(operation: str, **arguments: Any) -> list[jax.Array]:
+    """The arguments as arrays of their common dtype."""
+    check_arrays(operation, **arguments)
+    dtype = jnp.result_type(*arguments.values())
+    return [jnp.asarray(value, dtype) for value in arguments.values()]
+
+
+def result_dtype(preferred: Any, default: Any) -> DType:
+    return jax.dtypes.canonicalize_dtype(np.dtype(default if preferred is None else preferred))
+
+
+def why_no_kernel(
+    operands: Sequence[jax.Array], result: DType, takes: Sequence[str] = _HALVES
+) -> str | None:
+    if reason := _routes.why_not_hopper():
+        return reason
+    if operands[0].dtype.name not in takes:
+        return f"the kernel takes {' or '.join(takes)} operands, not {operands[0].dtype}"
+    if result.name not in (*_HALVES, "float32"):
+        return f"the kernel gives bfloat16, float16 or float32, not {result}"
+    # TMA's coordinates are 32-bit, and a tile may hang over the edge.
+    if max(side for x in operands for side in x.shape) > 2**31 - 1024:
+        shapes = " and ".join(str(x.shape) for x in operands)
+        return f"the kernel takes sides below 2**31, not {shapes}"
+    return None
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def aligned(columns: int, dtype: DType) -> int:
+    """TMA needs each row to start on 16 bytes."""
+    return columns + -columns % (16 // dtype.itemsize)
+
+
+def with_aligned_rows(x: jax.Array) -> jax.Array:
+    extra = aligned(x.shape[-1], x.dtype) - x.shape[-1]
+    return jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, extra)]) if extra else x
+
+
+def last_corner(side: int, tile: int, contiguous: bool = True) -> int:
+    """Where the last tile starts. That is on 16 bytes if any array is contiguous along the side."""
+    return max(0, side + (-side % 8 if contiguous else 0) - tile)
+
+
+def operand_map(x: Buffer, box_rows: int) -> TensorMap:
+    """A matrix, or a stack of them, loaded in rows of 128 bytes."""
+    box = (1, box_rows, 128 // x.dtype.itemsize)
+    return TensorMap(x, box, shape=(1, *x.shape)[-3:], swizzle=128)
+
+
+def result_map(out: Buffer) -> TensorMap:
+    """For the chunks that one warp stores."""
+    box = (1, _WARP_ROWS, 128 // out.dtype.itemsize)
+    return TensorMap(out, box[-out.ndim :], swizzle=128)
+
+
+def int_struct(**fields: int) -> np.ndarray:
+    """A kernel parameter that is a struct of `int`s."""
+    return np.array(tuple(fields.values()), [(name, np.int32) for name in fields])

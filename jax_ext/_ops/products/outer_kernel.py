@@ -1,0 +1,83 @@
+"""Launches ffi/kernels/ragged_outer.cu, for the gradient of a grouped product's weights."""
+
+import jax
+
+from jax_ext._buffer import Buffer
+from jax_ext._compiler.headers import KERNELS
+from jax_ext._device import multiprocessor_count
+from jax_ext._kernel import kernel
+from jax_ext._launch import Launch
+from jax_ext._ops.products.groups import Groups, make_table, segment_count
+from jax_ext._ops.products.matmul_tiling import Problem, Tiling, candidates, estimated_microseconds
+from jax_ext._ops.products.operands import (
+    DType,
+    aligned,
+    ceil_div,
+    int_struct,
+    last_corner,
+    operand_map,
+    result_map,
+    with_aligned_rows,
+)
+
+# A tile that takes more than this share of the whole product's time starts before the others.
+_LONG_SHARE = 1 / 64
+
+
+def choose_tiling(problem: Problem, multiprocessors: int) -> Tiling:
+    return min(
+        (tiling for tiling in candidates(problem) if tiling.split_k == 1),
+        key=lambda tiling: estimated_microseconds(problem, tiling, multiprocessors),
+    )
+
+
+def multiply(
+    a: jax.Array,
+    b: jax.Array,
+    groups: Groups,
+    held: int,
+    dtype: DType,
+    tiling: Tiling | None = None,
+) -> jax.Array:
+    """For each of the `held` groups, `a[its rows].T @ b[its rows]`."""
+    (rows, m), n = a.shape, b.shape[1]
+    problem = Problem(m, n, ceil_div(rows, groups[0].size), held, transpose_a=True)
+    tiling = tiling or choose_tiling(problem, multiprocessor_count())
+    waves = tiling.waves(problem, multiprocessor_count())
+    table = make_table(
+        groups,
+        rows=rows,
+        held=held,
+        tiles_across=tiling.tile_count(problem) // held,
+        long_rows=min(rows, int(_LONG_SHARE * waves * problem.k)),
+    )
+    padded, _ = _launch(
+        with_aligned_rows(a),
+        with_aligned_rows(b),
+        table,
+        dtype=dtype,
+        problem=problem,
+        tiling=tiling,
+    )
+    return padded[..., :n]
+
+
+@kernel(KERNELS / "ragged_outer.cu", name="jax_ext_ragged_outer")
+def _launch(
+    a: Buffer, b: Buffer, table: Buffer, *, dtype: DType, problem: Problem, tiling: Tiling
+) -> Launch:
+    out = Buffer((problem.batches, problem.m, aligned(problem.n, dtype)), dtype)
+    rows, columns = tiling.cluster_tiles(problem)
+    load_a, load_b = tiling.loads(problem)
+    fields = int_struct(
+        batches=1,
+        rows=rows,
+        columns=columns,
+        band=tiling.band(problem, multiprocessor_count()),
+        last_row=last_corner(problem.m, tiling.m),
+        last_column=last_corner(problem.n, tiling.n),
+        segments=segment_count(table),
+    )
+    maps = [operand_map(a, load_a.box_rows), operand_map(b, load_b.box_rows), result_map(out)]
+    clusters = min(tiling.tile_count(problem), tiling.resident_clusters(multiprocessor_count()))
+    return tiling.launch(clusters, [*maps, table, fields], (out, table), IN=a.dtype, OUT=dtype)

@@ -1,0 +1,169 @@
+"""`ragged_dot`: the primitive and its rules.
+
+The primitive multiplies rows by their group's weights, transposed or not, or contracts two arrays
+over each group's rows. That family holds its own derivatives, so none needs a copy.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+from jax import lax
+from jax.interpreters import ad
+from jax.sharding import NamedSharding, PartitionSpec, get_abstract_mesh
+from jax.typing import ArrayLike, DTypeLike
+
+from jax_ext import _types
+from jax_ext._ops.products import groups as grouping
+from jax_ext._ops.products import outer_kernel, ragged_kernel
+from jax_ext._ops.products.groups import Groups
+from jax_ext._ops.products.operands import (
+    DType,
+    check_arrays,
+    promoted,
+    result_dtype,
+    why_no_kernel,
+)
+from jax_ext._ops.products.rules import product_primitive
+
+_CONTRACTING_ROWS = lax.RaggedDotDimensionNumbers((((0,), (0,)), ((), ())), [0], [])
+_KERNEL_ALGORITHMS = {"bfloat16": "BF16_BF16_F32", "float16": "F16_F16_F32"}
+
+
+class Form(NamedTuple):
+    held: int  # The groups of the weights, or of the result if it contracts rows.
+    dtype: DType
+    precision: Any = None
+    transpose_weights: bool = False
+    contract_rows: bool = False
+
+
+def ragged_dot(
+    lhs: ArrayLike,
+    rhs: ArrayLike,
+    group_sizes: ArrayLike,
+    precision: lax.PrecisionLike = None,
+    preferred_element_type: DTypeLike | None = None,
+    group_offset: ArrayLike | None = None,
+    out_sharding: NamedSharding | PartitionSpec | None = None,
+) -> jax.Array:
+    """Multiplies each group of consecutive rows by its own matrix, as `jax.lax.ragged_dot` does.
+
+    On a Hopper GPU, bfloat16 and float16 operands use our kernels, which accumulate in float32.
+
+    Args:
+      lhs: The rows, of shape `(M, K)`.
+      rhs: The weights, of shape `(G, K, N)`.
+      group_sizes: Each group's number of rows. A negative size counts as 0, and groups are cut off
+        at row M. Rows past the last group give zeros.
+      precision: As in `lax`. It does not change a product of 16-bit operands.
+      preferred_element_type: The result's dtype, if not the operands'.
+      group_offset: An integer, which may be traced. `group_sizes` then lists all groups, `rhs`
+        holds those from this one on, and the other groups' rows give zeros.
+      out_sharding: The result's sharding on an Explicit mesh.
+    """
+    x, w = promoted("ragged_dot", lhs=lhs, rhs=rhs)
+    check_arrays("ragged_dot", group_sizes=group_sizes)
+    groups = grouping.checked("ragged_dot", {"lhs": x, "rhs": w}, "K, N", group_sizes, group_offset)
+    _types.check_whole("jax_ext.ragged_dot", [x, w, *groups])
+    dtype = result_dtype(preferred_element_type, x.dtype)
+    result = product(x, w, groups, Form(w.shape[0], dtype, _canonical(precision)))
+    return result if out_sharding is None else jax.sharding.reshard(result, out_sharding)
+
+
+def _canonical(precision: lax.PrecisionLike) -> Any:
+    """What `lax` makes of the argument, and of `jax.default_matmul_precision`."""
+    vector = jax.ShapeDtypeStruct((1,), "float32")
+    traced = jax.make_jaxpr(lambda x: lax.dot(x, x, precision=precision))(vector)
+    return traced.eqns[-1].params["precision"]
+
+
+def product(a: jax.Array, b: jax.Array, groups: Groups, form: Form) -> jax.Array:
+    return ragged_p.bind(*_types.vary_alike([a, b, *groups]), form=form)[0]
+
+
+def _results(a: Any, b: Any, *_: Any, form: Form) -> list[jax.ShapeDtypeStruct]:
+    if form.contract_rows:
+        return [jax.ShapeDtypeStruct((form.held, a.shape[1], b.shape[1]), form.dtype)]
+    columns = b.shape[1 if form.transpose_weights else 2]
+    return [jax.ShapeDtypeStruct((a.shape[0], columns), form.dtype)]
+
+
+def with_lax(a: jax.Array, b: jax.Array, *groups: jax.Array, form: Form) -> list[jax.Array]:
+    options: dict[str, Any] = {
+        "precision": form.precision,
+        "preferred_element_type": form.dtype,
+        # lax does not infer it, even for whole operands.
+        "out_sharding": PartitionSpec() if get_abstract_mesh().explicit_axes else None,
+    }
+
+    def contract_rows(a: jax.Array, b: jax.Array, sizes: jax.Array) -> jax.Array:
+        return lax.ragged_dot_general(a, b, sizes, _CONTRACTING_ROWS, **options)
+
+    def keep_rows(a: jax.Array, sizes: jax.Array) -> jax.Array:
+        return lax.ragged_dot(a, b.mT if form.transpose_weights else b, sizes, **options)
+
+    function, by_row = (contract_rows, [a, b]) if form.contract_rows else (keep_rows, [a])
+    return [grouping.with_lax(function, by_row, groups, form.held).astype(form.dtype)]
+
+
+def _why_unsupported(a: jax.Array, b: jax.Array, *_: jax.Array, form: Form) -> str | None:
+    if reason := why_no_kernel([a, b], form.dtype) or grouping.why_no_table(form.held):
+        return reason
+    ours = _KERNEL_ALGORITHMS[a.dtype.name]
+    is_algorithm = isinstance(form.precision, lax.DotAlgorithm | lax.DotAlgorithmPreset)
+    if is_algorithm and str(form.precision) not in ("DEFAULT", ours):
+        return f"the kernel's algorithm is {ours}, not {form.precision}"
+    return None
+
+
+def _with_kernel(a: jax.Array, b: jax.Array, *groups: jax.Array, form: Form) -> list[jax.Array]:
+    if form.contract_rows:
+        return [outer_kernel.multiply(a, b, groups, form.held, form.dtype)]
+    return ragged_kernel.multiply(
+        a, [b], groups, ragged_kernel.Form(form.dtype, form.transpose_weights)
+    )
+
+
+def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, form: Form) -> tuple[Any, Any]:
+    a, b, *groups = primals
+    tangent = bilinear_tangent(lambda a, b: product(a, b, groups, form), a, b, *tangents[:2])
+    result = product(a, b, groups, form)
+    return [result], [ad.Zero(jax.typeof(result).to_tangent_aval()) if tangent is None else tangent]
+
+
+def bilinear_tangent(function: Any, a: jax.Array, b: jax.Array, da: Any, db: Any) -> Any:
+    """None if both tangents are symbolic zeros."""
+    pairs = [(x, y) for x, y in [(da, b), (a, db)] if ad.Zero not in (type(x), type(y))]
+    terms = [function(*pair) for pair in pairs]
+    return sum(terms[1:], terms[0]) if terms else None
+
+
+def _transpose(cotangents: Sequence[Any], a: Any, b: Any, *groups: Any, form: Form) -> list[Any]:
+    gradients: list[Any] = [None] * (2 + len(groups))
+    if type(cotangents[0]) is ad.Zero:
+        return gradients
+    of_a = ad.is_undefined_primal(a)
+    other = b if of_a else a
+    g, plain = cotangents[0].astype(other.dtype), Form(form.held, other.dtype, form.precision)
+    if form.contract_rows:
+        gradient = product(other, g, groups, plain._replace(transpose_weights=of_a))
+    elif of_a:
+        flipped = plain._replace(transpose_weights=not form.transpose_weights)
+        gradient = product(g, b, groups, flipped)
+    else:
+        left, right = (g, a) if form.transpose_weights else (a, g)
+        gradient = product(left, right, groups, plain._replace(contract_rows=True))
+    gradients[0 if of_a else 1] = gradient
+    return gradients
+
+
+ragged_p = product_primitive(
+    "jax_ext.ragged_dot",
+    results=_results,
+    with_lax=with_lax,
+    why_unsupported=_why_unsupported,
+    with_kernel=_with_kernel,
+)
+ad.primitive_jvps[ragged_p] = _jvp
+ad.primitive_transposes[ragged_p] = _transpose

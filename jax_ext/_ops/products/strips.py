@@ -1,0 +1,85 @@
+"""The tiles of a product that keeps its rows, grouped or dense."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from jax_ext._buffer import Buffer
+from jax_ext._ops.products.groups import Groups, make_table, segment_count
+from jax_ext._ops.products.operands import ceil_div
+
+_BAND = 8  # Strips that run together, so that a wave of tiles is about square.
+_MOST_PARTS = 4  # Narrower pieces of a tile only wait for its weights.
+
+
+class Strips(NamedTuple):
+    """Each group is cut into strips of up to `tile_rows`, and each strip into a cluster's tiles.
+
+    ffi/kernels/gemm/groups.h does the cutting.
+    """
+
+    rows: int
+    listed: int  # The groups that share the rows.
+    held: int | None  # The groups of the weights, or None if the product is dense.
+    tile_rows: int
+    granule: int  # Strips start at multiples of it within their group.
+    tiles_across: int
+    resident_clusters: int
+
+    def tables(self, groups: Groups) -> list[jax.Array]:
+        """The table, or none for a dense product."""
+        if not groups:
+            return []
+        sizes = {"tile_rows": self.tile_rows, "tiles_across": self.tiles_across}
+        return [make_table(groups, rows=self.rows, held=self.held, **sizes)]
+
+    @property
+    def clusters(self) -> int:
+        return min(self._most_strips * self.tiles_across * self._last_parts, self.resident_clusters)
+
+    @property
+    def streams_weights(self) -> bool:
+        """Whether nearly all weights meet one strip, and so should be the first to leave L2."""
+        return self.rows <= (12 * self.listed if self.held else self.tile_rows)
+
+    @property
+    def granule_range(self) -> tuple[int, int]:
+        """The least and the most granules in a tile."""
+        granules = ceil_div(self.rows, self.granule)
+        if self.held:
+            return 1, min(granules, self.tile_rows // self.granule)
+        strips = self._most_strips
+        return granules // strips // self._last_parts, ceil_div(granules, strips)
+
+    def arguments(self, tables: Sequence[Buffer]) -> tuple[Buffer, dict[str, int]]:
+        """The kernel's `table`, and the fields of its `Strips`."""
+        table = tables[0] if tables else Buffer((1, 4), np.int32)
+        return table, {
+            "tile_rows": self.tile_rows,
+            "granule": self.granule,
+            "tiles_across": self.tiles_across,
+            "band": _BAND,
+            "rows": self.rows,
+            "whole_tiles": self._most_strips * self.tiles_across - self._last_wave,
+            "last_parts": self._last_parts,
+            "segments": segment_count(table),
+        }
+
+    @property
+    def _most_strips(self) -> int:
+        """Each boundary between segments may add one."""
+        boundaries = self.held + 1 if self.held else 0
+        return min(ceil_div(self.rows, self.tile_rows) + boundaries, self.rows)
+
+    @property
+    def _last_wave(self) -> int:
+        return self._most_strips * self.tiles_across % self.resident_clusters
+
+    @property
+    def _last_parts(self) -> int:
+        if self.held or not self._last_wave:
+            return 1
+        granules = ceil_div(self.rows, self.granule) // self._most_strips
+        return min(self.resident_clusters // self._last_wave, granules, _MOST_PARTS)

@@ -1,0 +1,130 @@
+"""Every tiling of the grouped kernels, on seeded shapes with ragged edges."""
+
+import functools
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from grouped_support import dequantized, exact_fp8, grouped_outer, grouped_product, random_sizes
+from support import assert_equal, machine_code, poisoned, spills, whole_numbers
+
+from jax_ext._ops.products import fp8_kernel, outer_kernel, ragged_kernel
+from jax_ext._ops.products.matmul_tiling import Problem, Tiling, candidates
+from jax_ext._ops.products.ragged_kernel import Form, RowTiling
+
+BF16, F32 = np.dtype(jnp.bfloat16), np.dtype(np.float32)
+
+ROW_TILINGS = [RowTiling(*pair) for pair in itertools.product([64, 128, 256], [1, 2])]
+OUTER_TILINGS = [t for t in candidates(Problem(4096, 4096, 4096)) if t.split_k == 1]
+FP8_TILINGS = [
+    Tiling(*tile, *cluster) for tile in fp8_kernel._TILES for cluster in [(2, 1), (1, 2), (1, 1)]
+]
+
+
+def name(tiling):
+    return "-".join(map(str, tiling))
+
+
+def problems(rng, groups=9):
+    """Rows, K, N and sizes: with more tiles than blocks, of many steps and of one."""
+    # An odd and an even number of blocks across, whether those have 64 columns or 128.
+    for k, n in [(rng.integers(800, 1000), 1280), (rng.integers(1, 64), 1216)]:
+        rows = int(rng.integers(4000, 5000))
+        yield rows, int(k), n + int(rng.integers(1, 63)), random_sizes(rng, rows, groups)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tiling", ROW_TILINGS, ids=name)
+@pytest.mark.parametrize("form", [Form(BF16), Form(BF16, True), Form(F32)], ids=["nn", "nt", "f32"])
+def test_rows(tiling, form):
+    rng = np.random.default_rng(ROW_TILINGS.index(tiling))
+    for rows, k, n, sizes in problems(rng):
+        x, w = whole_numbers(rng, (rows, k)), whole_numbers(rng, (len(sizes), k, n))
+
+        def run(x, w, sizes):
+            return ragged_kernel.multiply(x, [w], [sizes], form, tiling)[0]
+
+        got = poisoned(run, x, w.mT if form.transpose_weights else w, sizes)
+        assert_equal(got, grouped_product(x, w, sizes).astype(form.dtype))
+
+
+@pytest.mark.gpu
+def test_every_height_of_a_group():
+    sizes = np.random.default_rng(0).permutation(300).astype(np.int32)
+    x, w = whole_numbers(0, (sizes.sum(), 72)), whole_numbers(1, (300, 72, 256))
+    (got,) = ragged_kernel.multiply(x, [w], [sizes], Form(BF16), RowTiling(256, 2))
+    assert_equal(got, grouped_product(x, w, sizes).astype(BF16))
+    got = outer_kernel.multiply(x, x, [sizes], 300, BF16)
+    assert_equal(got, grouped_outer(x, x, sizes).astype(BF16))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tiling", ROW_TILINGS, ids=name)
+@pytest.mark.parametrize("grouped", [True, False])
+def test_gated(tiling, grouped):
+    rng = np.random.default_rng(ROW_TILINGS.index(tiling))
+    form = Form(BF16, activation="relu", keep_factors=True)
+    for rows, k, n, sizes in problems(rng, 9 if grouped else 1):
+        x, ws = whole_numbers(rng, (rows, k)), whole_numbers(rng, (2, len(sizes), k, n))
+        got = ragged_kernel.multiply(x, list(ws), [sizes] if grouped else [], form, tiling)
+        gate, up = (grouped_product(x, w, sizes if grouped else [rows]).astype(BF16) for w in ws)
+        assert_equal(got, [np.maximum(gate, 0).astype(BF16) * up, gate, up])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tiling", OUTER_TILINGS, ids=name)
+def test_outer(tiling):
+    rng = np.random.default_rng(OUTER_TILINGS.index(tiling))
+    rows, m, n = rng.integers((2000, 520, 520), (3000, 800, 800)).tolist()
+    a, b = whole_numbers(rng, (rows, m)), whole_numbers(rng, (rows, n))
+    sizes = random_sizes(rng, rows, 20)
+    run = functools.partial(outer_kernel.multiply, held=20, dtype=BF16, tiling=tiling)
+    assert_equal(poisoned(run, a, b, [sizes]), grouped_outer(a, b, sizes).astype(BF16))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tiling", FP8_TILINGS, ids=name)
+@pytest.mark.parametrize("grouped", [True, False])
+def test_fp8(tiling, grouped):
+    rng = np.random.default_rng(FP8_TILINGS.index(tiling))
+    for dtype, (rows, k, n, sizes) in zip(
+        [BF16, F32], problems(rng, 9 if grouped else 1), strict=True
+    ):
+        x, w = exact_fp8(rng, (rows, k), (1, 128)), exact_fp8(rng, (len(sizes), n, k), (128, 128))
+        run = functools.partial(fp8_kernel.multiply, dtype=dtype, tiling=tiling)
+        wide = dequantized(*x, (1, 128)), dequantized(*w, (128, 128)).mT
+        want = grouped_product(*wide, sizes if grouped else [rows])
+        assert_equal(poisoned(run, *x, *w, [sizes] if grouped else []), want.astype(dtype))
+
+
+def assert_pipelined(code):
+    assert not spills(code)
+    assert "UTMALDG" in code
+    # ptxas waits after every instruction when it serialises them.
+    assert code.count("GMMA.") > 2 * code.count("WARPGROUP.DEPBAR") > 0
+
+
+X = jax.ShapeDtypeStruct((8192, 2048), BF16)
+SIZES = jax.ShapeDtypeStruct((8,), np.int32)
+
+
+@pytest.mark.parametrize("form", [Form(BF16), Form(F32, True), Form(BF16, False, "gelu", True)])
+def test_rows_neither_spill_nor_serialise(form):
+    def run(x, w, sizes):
+        return ragged_kernel.multiply(x, [w, w], [sizes], form, RowTiling(256, 2))
+
+    assert_pipelined(machine_code(run, X, jax.ShapeDtypeStruct((8, 2048, 2048), BF16), SIZES))
+
+
+def test_outer_neither_spills_nor_serialises():
+    run = functools.partial(outer_kernel.multiply, held=8, dtype=BF16, tiling=Tiling(128, 256, 2))
+    assert_pipelined(machine_code(run, X, X, [SIZES]))
+
+
+@pytest.mark.parametrize("dtype", [BF16, F32])
+def test_fp8_neither_spills_nor_serialises(dtype):
+    run = functools.partial(fp8_kernel.multiply, dtype=dtype, tiling=FP8_TILINGS[0])
+    operands = *exact_fp8(0, (256, 256), (1, 128)), *exact_fp8(0, (256, 256), (128, 128))
+    assert_pipelined(machine_code(run, *operands, []))
