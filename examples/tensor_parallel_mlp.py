@@ -1,4 +1,4 @@
-"""A Llama-style MLP, forward and backward, split over devices with jax_ext.matmul and psum.
+"""A Llama-style MLP, forward and backward, split over devices with jax_ext's operations.
 
 It checks itself against plain JAX in float32, and prints the error, the time and the kernels.
 """
@@ -46,8 +46,7 @@ to_every_device.defvjp(lambda x: (to_every_device(x), None), lambda _, g: (jax_e
 
 
 def parallel_mlp(x: jax.Array, w: Weights) -> jax.Array:
-    x = to_every_device(x)
-    hidden = jax.nn.silu(jax_ext.matmul(x, w.gate)) * jax_ext.matmul(x, w.up)
+    hidden = jax_ext.gated_matmul(to_every_device(x), w.gate, w.up)
     return jax_ext.psum(jax_ext.matmul(hidden, w.down), AXIS)
 
 

@@ -1,6 +1,7 @@
 """The examples, run as a user runs them."""
 
 import os
+import re
 from pathlib import Path
 
 import numpy as np
@@ -32,7 +33,7 @@ def test_mlp_on_gpu(ranks):
     run = run_python(MLP, "--ranks", ranks)
     assert run.returncode == 0, run.stderr
     sums = ", 2 x jax_ext_psum" if ranks > 1 else ""
-    assert f"jax_ext kernels: 9 x jax_ext_matmul{sums}\n" in run.stdout
+    assert f"kernels: 7 x jax_ext_matmul{sums}, 1 x jax_ext_ragged_dot\n" in run.stdout
 
 
 def test_mlp_from_a_checkpoint(tmp_path):
@@ -49,6 +50,14 @@ def test_mlp_from_a_checkpoint(tmp_path):
     run = on_cpu(MLP, "--checkpoint", path, "--layer", 5)
     assert run.returncode == 1
     assert "holds model.layers.5.mlp.gate_proj.weight" in run.stderr
+
+
+def test_moe_layer(platform):
+    example = EXAMPLES / "moe_layer.py"
+    run = run_python(example) if platform == "gpu" else on_cpu(example)
+    assert run.returncode == 0, run.stderr
+    assert ("128 experts" in run.stdout) == (platform == "gpu")
+    assert re.search(r"Step: [\d.]+ ms.*\nPeak memory: \d+ MiB", run.stdout)
 
 
 def test_transpose():
