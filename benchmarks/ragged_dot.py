@@ -1,0 +1,196 @@
+"""jax_ext.ragged_dot and its gradients beside PyTorch, Pallas, tokamax and XLA, in bfloat16."""
+
+import argparse
+import collections
+import itertools
+import os
+import statistics
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import grouped_peers
+import jax
+import jax.numpy as jnp
+import numpy as np
+import timing
+import torch
+import torch_timing
+from grouped_peers import Pass
+from jax import lax
+
+import jax_ext
+
+
+class Shape(NamedTuple):
+    m: int
+    n: int
+    k: int
+    groups: int
+
+    def __str__(self) -> str:
+        return "x".join(map(str, self))
+
+    @property
+    def operands(self) -> list[tuple[int, ...]]:
+        """x, w and dy."""
+        return [(self.m, self.k), (self.groups, self.k, self.n), (self.m, self.n)]
+
+
+TUNED_ON = [
+    Shape(8192, 14336, 4096, 8),
+    Shape(131072, 1536, 2048, 128),
+    Shape(131072, 2048, 768, 128),
+    Shape(512, 1536, 2048, 128),
+]
+HELD_OUT = [
+    Shape(16384, 4096, 14336, 8),
+    Shape(65536, 4096, 7168, 32),
+    Shape(32768, 2880, 2880, 32),
+    Shape(24576, 1408, 2048, 64),
+]
+ROUTINGS = ("equal", "uniform", "skewed")
+PALLAS_SETTINGS = [(128, 128, 6), (128, 192, 4), (192, 128, 4), (64, 256, 4), (128, 64, 6)]
+EACH_TARGET, MEAN_TARGET, BANDWIDTH_TARGET = 1.0, 1.08, 0.92
+# XLA makes a masked copy of the rows for each group.
+XLA_MOST_BYTES = 8 << 30
+
+
+def group_sizes(routing: str, shape: Shape) -> np.ndarray:
+    """Equal, or from rows that each pick a group: any alike, or the r-th with odds of 1 / r."""
+    if routing == "equal":
+        return np.diff(np.arange(shape.groups + 1) * shape.m // shape.groups).astype(np.int32)
+    rng = np.random.default_rng(0)
+    odds = (1.0 + rng.permutation(shape.groups)) ** (-1 if routing == "skewed" else 0)
+    return rng.multinomial(shape.m, odds / odds.sum()).astype(np.int32)
+
+
+def jax_implementations(shape: Shape) -> dict[str, dict[str, Pass]]:
+    dense = grouped_peers.differentiated(lambda x, w, _: x @ w)
+    found = {"ours": grouped_peers.differentiated(jax_ext.ragged_dot), "dense": dense}
+    found |= {f"Pallas {s}": grouped_peers.with_pallas(*s) for s in PALLAS_SETTINGS}
+    if tokamax := grouped_peers.with_tokamax():
+        found["tokamax"] = tokamax
+    if 2 * shape.groups * shape.m * (shape.n + shape.k) <= XLA_MOST_BYTES:
+        found["XLA"] = grouped_peers.differentiated(lax.ragged_dot)
+    return found
+
+
+def compile_all(shape: Shape) -> dict[tuple[str, str], Any]:
+    """By implementation and pass. A peer that refuses the shape is left out."""
+
+    def build(name: str, function: Pass) -> Any:
+        x, w, dy = shape.operands
+        arrays = (
+            jax.ShapeDtypeStruct(s, "bfloat16") for s in (x, w[1:] if name == "dense" else w, dy)
+        )
+        try:
+            return jax.jit(function).lower(*arrays, group_sizes("equal", shape)).compile()
+        except (ValueError, NotImplementedError) as error:
+            if name == "ours":
+                raise
+            return print(f"{shape}: {name} refuses: {str(error)[:80]!r}")
+
+    with ThreadPoolExecutor() as pool:
+        jobs = {
+            (name, which): pool.submit(build, name, function)
+            for name, passes in jax_implementations(shape).items()
+            for which, function in passes.items()
+        }
+    return {key: job.result() for key, job in jobs.items() if job.result()}
+
+
+def agreeing(calls: dict[str, Callable[[int], Any]], label: str) -> dict[str, Callable[[int], Any]]:
+    """Ours must agree with PyTorch. Another peer that does not is reported, and not timed."""
+    want, kept = calls["PyTorch"](0), {}
+    for name, call in calls.items():
+        result = call(0)
+        error = 0 if name == "dense" else torch_timing.relative_error(result, want)
+        assert name != "ours" or error < 1e-2, f"{label} is off by {error}"
+        if error < 1e-2:
+            kept[name] = call
+        else:
+            print(f"{label}: {name} is off by {error:.2g}")
+    return kept
+
+
+def compare(shape: Shape, copy_rate: float) -> dict[str, list[float]]:
+    """Prints a line for each pass and routing, and returns the speeds over the fastest peer's."""
+    programs, ratios = compile_all(shape), collections.defaultdict(list)
+    sets = timing.random_inputs(shape.operands, "bfloat16", torch_timing.CALLS)
+    tensors = jax.tree.map(torch_timing.as_tensor, sets)
+    dense_sets = [(x, w[0], dy) for x, w, dy in sets]
+    for which, routing in itertools.product(grouped_peers.PASSES, ROUTINGS):
+        sizes = jnp.asarray(group_sizes(routing, shape))
+        ends = torch_timing.as_tensor(sizes.cumsum())
+        calls = {"PyTorch": torch_timing.in_turn(grouped_peers.WITH_TORCH[which], tensors, ends)}
+        for (name, of), program in programs.items():
+            if of == which:
+                calls[name] = torch_timing.in_turn(
+                    program, dense_sets if name == "dense" else sets, sizes
+                )
+        label = f"{shape} {which} {routing}"
+        times = torch_timing.device_microseconds(agreeing(calls, label))
+        ours, dense = times.pop("ours"), times.pop("dense")
+        ratios[which].append(min(times.values()) / ours)
+
+        # Sorted, so that each library's best setting is written last.
+        peers = {name.split()[0]: us for name, us in sorted(times.items(), key=lambda x: -x[1])}
+        tflops = 2 * shape.m * shape.n * shape.k / ours / 1e6
+        line = f"{label:36} ours {ours:6.0f} us {tflops:3.0f} TFLOP/s"
+        line += f" | dense {dense:.0f} | " + " ".join(
+            f"{name} {us:.0f}" for name, us in sorted(peers.items())
+        )
+        line += f" | {timing.verdict(ratios[which][-1], EACH_TARGET)}"
+        if shape.m <= 8 * shape.groups:
+            touched = shape.groups if which == "dw" else int(jnp.count_nonzero(sizes))
+            rate = 2 * touched * shape.k * shape.n / ours
+            line += f" | of a copy's rate {timing.verdict(rate / copy_rate, BANDWIDTH_TARGET)}"
+        print(line, flush=True)
+    torch.cuda.empty_cache()
+    return ratios
+
+
+def scaling(shape: Shape) -> None:
+    """The time for each row at ten times the rows, over that at the shape's own."""
+    passes = grouped_peers.differentiated(jax_ext.ragged_dot)
+    calls = {}
+    for factor in (1, 10):
+        scaled = shape._replace(m=factor * shape.m)
+        sets = timing.random_inputs(scaled.operands, "bfloat16", 1)
+        sizes = jnp.asarray(group_sizes("skewed", scaled))
+        for which, function in passes.items():
+            call = calls[f"{which} {factor}"] = torch_timing.in_turn(jax.jit(function), sets, sizes)
+            jax.block_until_ready(call(0))
+    times = torch_timing.device_microseconds(calls)
+    growth = (f"{which} {times[f'{which} 10'] / times[f'{which} 1']:.2f}" for which in passes)
+    print(
+        f"{shape}, skewed, at ten times the rows takes this many times as long:", ", ".join(growth)
+    )
+
+
+def copy_bytes_a_microsecond() -> float:
+    source = torch.randn(1 << 28, device="cuda")
+    target = torch.empty_like(source)
+    times = torch_timing.device_microseconds({"copy": lambda _: torch.neg(source, out=target)})
+    return 2 * source.nbytes / times["copy"]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("shapes", nargs="*", metavar="MxNxKxG", help="default: those with targets")
+    given = [Shape(*map(int, shape.split("x"))) for shape in parser.parse_args().shapes]
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # PyTorch needs room too.
+    timing.start()
+    copy_rate = copy_bytes_a_microsecond()
+    print(f"A copy moves {copy_rate / 1e6:.2f} TB/s. Speeds are over the fastest peer's.")
+    ratios = [compare(shape, copy_rate) for shape in given or TUNED_ON + HELD_OUT]
+    for which in grouped_peers.PASSES:
+        mean = statistics.geometric_mean(r for of_shape in ratios for r in of_shape[which])
+        print(f"{which}, geometric mean: {timing.verdict(mean, MEAN_TARGET)}")
+    for shape in given or TUNED_ON:
+        scaling(shape)
+
+
+if __name__ == "__main__":
+    main()
