@@ -56,3 +56,10 @@ WITH_TORCH: dict[str, Pass] = {
     "dx": lambda _, w, dy, ends: torch._grouped_mm(dy, w.mT, ends),
     "dw": lambda x, _, dy, ends: torch._grouped_mm(x.T, dy, ends),
 }
+
+# The same arithmetic with one group's weights for all rows, by cuBLAS.
+DENSE: dict[str, Pass] = {
+    "forward": lambda x, w, *_: x @ w[0],
+    "dx": lambda _, w, dy, __: dy @ w[0].T,
+    "dw": lambda x, _, dy, __: x.T @ dy,
+}

@@ -66,8 +66,7 @@ def group_sizes(routing: str, shape: Shape) -> np.ndarray:
 
 
 def jax_implementations(shape: Shape) -> dict[str, dict[str, Pass]]:
-    dense = grouped_peers.differentiated(lambda x, w, _: x @ w)
-    found = {"ours": grouped_peers.differentiated(jax_ext.ragged_dot), "dense": dense}
+    found = {"ours": grouped_peers.differentiated(jax_ext.ragged_dot)}
     found |= {f"Pallas {s}": grouped_peers.with_pallas(*s) for s in PALLAS_SETTINGS}
     if tokamax := grouped_peers.with_tokamax():
         found["tokamax"] = tokamax
@@ -80,10 +79,7 @@ def compile_all(shape: Shape) -> dict[tuple[str, str], Any]:
     """By implementation and pass. A peer that refuses the shape is left out."""
 
     def build(name: str, function: Pass) -> Any:
-        x, w, dy = shape.operands
-        arrays = (
-            jax.ShapeDtypeStruct(s, "bfloat16") for s in (x, w[1:] if name == "dense" else w, dy)
-        )
+        arrays = (jax.ShapeDtypeStruct(s, "bfloat16") for s in shape.operands)
         try:
             return jax.jit(function).lower(*arrays, group_sizes("equal", shape)).compile()
         except (ValueError, NotImplementedError) as error:
@@ -119,16 +115,14 @@ def compare(shape: Shape, copy_rate: float) -> dict[str, list[float]]:
     programs, ratios = compile_all(shape), collections.defaultdict(list)
     sets = timing.random_inputs(shape.operands, "bfloat16", torch_timing.CALLS)
     tensors = jax.tree.map(torch_timing.as_tensor, sets)
-    dense_sets = [(x, w[0], dy) for x, w, dy in sets]
     for which, routing in itertools.product(grouped_peers.PASSES, ROUTINGS):
         sizes = jnp.asarray(group_sizes(routing, shape))
         ends = torch_timing.as_tensor(sizes.cumsum())
         calls = {"PyTorch": torch_timing.in_turn(grouped_peers.WITH_TORCH[which], tensors, ends)}
+        calls["dense"] = torch_timing.in_turn(grouped_peers.DENSE[which], tensors, ends)
         for (name, of), program in programs.items():
             if of == which:
-                calls[name] = torch_timing.in_turn(
-                    program, dense_sets if name == "dense" else sets, sizes
-                )
+                calls[name] = torch_timing.in_turn(program, sets, sizes)
         label = f"{shape} {which} {routing}"
         times = torch_timing.device_microseconds(agreeing(calls, label))
         ours, dense = times.pop("ours"), times.pop("dense")
@@ -143,30 +137,36 @@ def compare(shape: Shape, copy_rate: float) -> dict[str, list[float]]:
         )
         line += f" | {timing.verdict(ratios[which][-1], EACH_TARGET)}"
         if shape.m <= 8 * shape.groups:
-            touched = shape.groups if which == "dw" else int(jnp.count_nonzero(sizes))
-            rate = 2 * touched * shape.k * shape.n / ours
-            line += f" | of a copy's rate {timing.verdict(rate / copy_rate, BANDWIDTH_TARGET)}"
+            # The weights' gradient reads none of them, and writes them all.
+            moved, target = (
+                (shape.groups, None)
+                if which == "dw"
+                else (int(jnp.count_nonzero(sizes)), BANDWIDTH_TARGET)
+            )
+            rate = 2 * moved * shape.k * shape.n / ours
+            line += f" | of a copy's rate {timing.verdict(rate / copy_rate, target)}"
         print(line, flush=True)
     torch.cuda.empty_cache()
     return ratios
 
 
 def scaling(shape: Shape) -> None:
-    """The time for each row at ten times the rows, over that at the shape's own."""
-    passes = grouped_peers.differentiated(jax_ext.ragged_dot)
-    calls = {}
-    for factor in (1, 10):
+    """One call with ten times the rows, against ten calls, so that both heat the card alike."""
+
+    def calls(function: Pass, factor: int) -> Callable[[int], Any]:
         scaled = shape._replace(m=factor * shape.m)
-        sets = timing.random_inputs(scaled.operands, "bfloat16", 1)
+        (operands,) = timing.random_inputs(scaled.operands, "bfloat16", 1)
         sizes = jnp.asarray(group_sizes("skewed", scaled))
-        for which, function in passes.items():
-            call = calls[f"{which} {factor}"] = torch_timing.in_turn(jax.jit(function), sets, sizes)
-            jax.block_until_ready(call(0))
-    times = torch_timing.device_microseconds(calls)
-    growth = (f"{which} {times[f'{which} 10'] / times[f'{which} 1']:.2f}" for which in passes)
-    print(
-        f"{shape}, skewed, at ten times the rows takes this many times as long:", ", ".join(growth)
-    )
+        program = jax.jit(function).lower(*operands, sizes).compile()
+        return lambda _: [program(*operands, sizes) for _ in range(10 // factor)][-1]
+
+    growth = []
+    for which, function in grouped_peers.differentiated(jax_ext.ragged_dot).items():
+        times = torch_timing.device_microseconds(
+            {"1": calls(function, 1), "10": calls(function, 10)}
+        )
+        growth.append(f"{which} {10 * times['10'] / times['1']:.2f}")
+    print(f"{shape} skewed, time at ten times the rows:", ", ".join(growth), flush=True)
 
 
 def copy_bytes_a_microsecond() -> float:

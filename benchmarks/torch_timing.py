@@ -31,7 +31,9 @@ def device_microseconds(
 ) -> dict[str, float]:
     """The median kernel time of a call, in short bursts. The order turns round each time."""
     order = [name for turn in range(rounds) for name in list(calls)[:: -1 if turn % 2 else 1]]
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+    with torch.profiler.profile(
+        activities=[torch.profiler.ProfilerActivity.CUDA], acc_events=True
+    ) as profile:
         for name in order:
             # No burst should inherit a clock that the one before it lowered.
             time.sleep(0.01)

@@ -50,12 +50,20 @@ def _batch(
     """Launches once for each element, since only the kernel's author knows a better way."""
     if team := params["plan"].team:
         team._check_not_hidden_by(axis.name)
+    return bind_each(kernel_p, operands, dims, **params)
+
+
+def bind_each(
+    primitive: Primitive, operands: Sequence[jax.Array], dims: Sequence[int | None], **params: Any
+) -> tuple[list[jax.Array], list[int | None]]:
+    """A batching rule that loops, for a primitive with a list of results."""
+    _types.check_whole(f"vmap of {primitive.name}", operands)
     mapped = {at: jnp.moveaxis(operands[at], d, 0) for at, d in enumerate(dims) if d is not None}
 
-    def launch(element: dict[int, jax.Array]) -> list[jax.Array]:
-        return kernel_p.bind(*(element.get(at, x) for at, x in enumerate(operands)), **params)
+    def bind(element: dict[int, jax.Array]) -> list[jax.Array]:
+        return primitive.bind(*(element.get(at, x) for at, x in enumerate(operands)), **params)
 
-    results = lax.map(launch, mapped) if mapped else launch({})
+    results = lax.map(bind, mapped) if mapped else bind({})
     return results, [0 if mapped else None] * len(results)
 
 

@@ -33,7 +33,7 @@ def test_mlp_on_gpu(ranks):
     run = run_python(MLP, "--ranks", ranks)
     assert run.returncode == 0, run.stderr
     sums = ", 2 x jax_ext_psum" if ranks > 1 else ""
-    assert f"kernels: 7 x jax_ext_matmul{sums}, 1 x jax_ext_ragged_dot\n" in run.stdout
+    assert f"kernels: 1 x jax_ext_gated_matmul, 7 x jax_ext_matmul{sums}\n" in run.stdout
 
 
 def test_mlp_from_a_checkpoint(tmp_path):

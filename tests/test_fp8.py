@@ -36,6 +36,16 @@ def test_quantize(platform, block, shape):
     assert np.all(abs(dequantized(values, scales, block) - x) <= bound * 1.001)
 
 
+def test_quantize_on_an_explicit_mesh():
+    x = uneven(0, (8, 256))
+    want = fp8.quantize(x)
+    with jax.set_mesh(jax.make_mesh((4,), ("x",), devices=jax.devices("cpu"))):
+        by_rows = jax.device_put(x, P("x"))
+        assert_equal(fp8.quantize(by_rows, [1, 128]), want)
+        with pytest.raises(ValueError, match=r"quantize takes whole arrays.*shard_map"):
+            fp8.quantize(by_rows, WEIGHTS)
+
+
 def test_quantize_extremes(platform):
     largest = np.finfo(np.float32).max
     x = np.float32([[0, 0], [largest, -largest], [1e-37, 0], [1, np.nan], [1, np.inf]])

@@ -18,6 +18,7 @@ from support import (
     with_gradients,
 )
 
+import jax_ext
 from jax_ext import ragged_dot
 
 INT_MAX = 2**31 - 1
@@ -111,6 +112,16 @@ def test_nan_stays_in_its_group(platform, poison, where):
             assert not np.isfinite(result[part]).any()
             result[part] = clean[part]
     assert_equal(got, want)
+
+
+def test_nan_in_the_weights(platform):
+    (x, w, dy), sizes = layer(150, 4), np.int32([3, 0, 130, 5])
+    want = expected(x, w, dy, sizes)
+    w[:2] = np.nan
+    y, dx, dw = passes(x, w, dy, sizes)
+    # lax spreads it to the other groups' rows.
+    clean = slice(3 if platform == "gpu" else 138, None)
+    assert_equal([y[clean], dx[clean], dw], [want[0][clean], want[1][clean], want[2]])
 
 
 @pytest.mark.parametrize("dtype", ["uint8", "int16", "uint32", "int64"])
@@ -231,6 +242,35 @@ def test_out_sharding():
             ragged_dot(jax.device_put(x, P("x")), w, sizes)
     assert y.sharding.spec[0] == "x"
     assert_equal(y, grouped_product(x, w, sizes).astype(x.dtype))
+
+
+@pytest.mark.parametrize("offset", [None, 0])
+def test_explicit_mesh_of_the_operands_alone(offset):
+    mesh = jax.make_mesh((4,), ("x",), devices=jax.devices("cpu"))
+    (x, w, _), sizes = layer(8, 2), np.int32([3, 5])
+    y = ragged_dot(jax.device_put(x, jax.NamedSharding(mesh, P())), w, sizes, group_offset=offset)
+    assert_equal(y, grouped_product(x, w, sizes).astype(x.dtype))
+    batch = jax.device_put(np.stack(4 * [x]), jax.NamedSharding(mesh, P("x")))
+    with pytest.raises(ValueError, match=r"vmap of jax_ext_ragged_dot takes whole.*shard_map"):
+        jax.vmap(ragged_dot, (0, None, None))(batch, w, sizes)
+
+
+@pytest.mark.parametrize(
+    "product",
+    [
+        lambda x, w, _: jax_ext.matmul(x, w),
+        ragged_dot,
+        lambda x, w, _: jax_ext.gated_matmul(x, w[0], w[1]),
+        lambda x, w, sizes: jax_ext.gated_matmul(x, w, w, group_sizes=sizes),
+    ],
+)
+def test_every_product_keeps_the_default_precision(product):
+    def run(x, w):
+        with jax.default_matmul_precision("highest"):
+            return product(x, w, np.int32([3, 5]))
+
+    text = jax.jit(with_gradients(jax.jit(run))).lower(*layer(8, 2, dtype="float32")[:2]).as_text()
+    assert text.count("precision = [HIGHEST, HIGHEST]") == text.count("stablehlo.dot_general") >= 3
 
 
 @pytest.mark.parametrize("dtype", ["float32", "int32"])

@@ -4,21 +4,19 @@
 // The tensor cores multiply one block of 128 along K at a time, and the warpgroup scales that and
 // adds it in float32. Meanwhile the other warpgroup has the tensor cores. The rows lie along
 // wgmma's M, where a thread holds only two of them and so needs only two of their scales.
+#include "gemm/config.cuh"
 #include "gemm/dispatcher.cuh"
 #include "gemm/epilogue.cuh"
 
 using namespace jax_ext;
 using namespace jax_ext::gemm;
 
-struct Config {
-  using In = IN;
-  static constexpr int kTileM = TILE_M, kTileN = TILE_N, kStages = STAGES;
-  static constexpr int kClusterM = CLUSTER_M, kClusterN = CLUSTER_N;
+struct Config : Tiling {
   static constexpr Major kMajorA = Major::kK, kMajorB = Major::kK;
-  static constexpr Evict kEvictA = Evict::kNormal;
   static constexpr Evict kEvictB = WEIGHTS_READ_ONCE ? Evict::kFirst : Evict::kNormal;
 };
 using Stage = Ring<Config>::Stage;
+static_assert(CLUSTER_M == 1 || CLUSTER_N == 1, "see Producer::skip_step");
 
 constexpr int kConsumers = Ring<Config>::kConsumers;
 constexpr int kBlock = 128;  // The elements along K, and the weights along N, that share a scale.

@@ -1,4 +1,5 @@
 // The dense product. Its constants come from jax_ext/_ops/products/matmul_kernel.py.
+#include "gemm/config.cuh"
 #include "gemm/epilogue.cuh"
 #include "gemm/mainloop.cuh"
 #include "gemm/split_k.cuh"
@@ -6,10 +7,7 @@
 using namespace jax_ext;
 using namespace jax_ext::gemm;
 
-struct Config {
-  using In = IN;
-  static constexpr int kTileM = TILE_M, kTileN = TILE_N, kStages = STAGES;
-  static constexpr int kClusterM = CLUSTER_M, kClusterN = CLUSTER_N;
+struct Config : Tiling {
   static constexpr Major kMajorA = A_TRANSPOSED ? Major::kMN : Major::kK;
   static constexpr Major kMajorB = B_TRANSPOSED ? Major::kK : Major::kMN;
   static constexpr Evict kEvictA = A_READ_ONCE ? Evict::kFirst : Evict::kNormal;

@@ -1,8 +1,9 @@
 // Rows times their group's weights, or gated between two sets of weights. Its constants come from
 // jax_ext/_ops/products/ragged_kernel.py.
 //
-// It computes the result's transpose. The rows then lie along wgmma's N, which can vary,
-// where its M is always 64. So a tile costs only what its rows need.
+// It computes the result's transpose. The rows then lie along wgmma's N, which can vary, where its
+// M is always 64. So a tile costs only what its rows need.
+#include "gemm/config.cuh"
 #include "gemm/dispatcher.cuh"
 #include "gemm/transposed_epilogue.cuh"
 
@@ -10,10 +11,7 @@ using namespace jax_ext;
 using namespace jax_ext::gemm;
 
 // A is the weights and B the rows, which a cluster's blocks share.
-struct Config {
-  using In = IN;
-  static constexpr int kTileM = TILE_M, kTileN = TILE_N, kStages = STAGES;
-  static constexpr int kClusterM = CLUSTER_M, kClusterN = CLUSTER_N;
+struct Config : Tiling {
   static constexpr Major kMajorA = WEIGHTS_TRANSPOSED ? Major::kK : Major::kMN, kMajorB = Major::kK;
   static constexpr Evict kEvictA = WEIGHTS_READ_ONCE ? Evict::kFirst : Evict::kNormal;
 };
@@ -124,11 +122,9 @@ __device__ __forceinline__ void consume(Storage& storage, const Problem& problem
 
 // A dense product ignores `table`, and `gates` and `ups` are written only with KEEP_FACTORS.
 extern "C" __global__ void __launch_bounds__(384, 1)
-    jax_ext_ragged_dot(const __grid_constant__ TensorMap x,
-                       const __grid_constant__ TensorMap weights,
-                       const __grid_constant__ TensorMap up,
-                       const __grid_constant__ TensorMap out_map, OUT* out, OUT* gates, OUT* ups,
-                       GroupTable* table, const Problem problem) {
+    ENTRY(const __grid_constant__ TensorMap x, const __grid_constant__ TensorMap weights,
+          const __grid_constant__ TensorMap up, const __grid_constant__ TensorMap out_map, OUT* out,
+          OUT* gates, OUT* ups, GroupTable* table, const Problem problem) {
   Storage& storage = dynamic_shared<Storage>();
   auto prepare = [&] {
     storage.dispatcher.init();

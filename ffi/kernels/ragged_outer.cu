@@ -1,17 +1,14 @@
 // For each group, its rows of a, transposed, times its rows of b: the gradient of the weights.
 // Its constants come from jax_ext/_ops/products/outer_kernel.py.
+#include "gemm/config.cuh"
 #include "gemm/dispatcher.cuh"
 #include "gemm/epilogue.cuh"
 
 using namespace jax_ext;
 using namespace jax_ext::gemm;
 
-struct Config {
-  using In = IN;
-  static constexpr int kTileM = TILE_M, kTileN = TILE_N, kStages = STAGES;
-  static constexpr int kClusterM = CLUSTER_M, kClusterN = CLUSTER_N;
+struct Config : Tiling {
   static constexpr Major kMajorA = Major::kMN, kMajorB = Major::kMN;
-  static constexpr Evict kEvictA = Evict::kNormal, kEvictB = Evict::kNormal;
 };
 using Stage = Ring<Config>::Stage;
 

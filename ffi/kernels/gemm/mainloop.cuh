@@ -129,6 +129,8 @@ class Producer {
     });
   }
 
+  // In a cluster of several rows and columns, only the last step may be empty. With no load to wait
+  // for, this block's release could count for a partner's lap that a third block has yet to leave.
   __device__ __forceinline__ void skip_step() {
     fill_step(0, [](auto&, Mbarrier&) {});
   }

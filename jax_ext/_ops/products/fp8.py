@@ -1,6 +1,7 @@
 """Block-scaled e4m3: `quantize`, and `matmul` with its primitive."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -10,6 +11,7 @@ from jax.interpreters import ad
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_ext import _types
+from jax_ext._buffer import integers
 from jax_ext._ops.products import fp8_kernel, ragged
 from jax_ext._ops.products import groups as grouping
 from jax_ext._ops.products.fp8_kernel import BLOCK
@@ -17,12 +19,13 @@ from jax_ext._ops.products.operands import (
     DType,
     ceil_div,
     check_arrays,
+    default_precision,
     result_dtype,
     why_no_kernel,
 )
 from jax_ext._ops.products.rules import product_primitive
 
-type Block = tuple[int, int]
+type Block = Sequence[int]
 
 _E4M3 = np.dtype(jnp.float8_e4m3fn)
 _LARGEST = float(jnp.finfo(_E4M3).max)
@@ -41,6 +44,7 @@ def quantize(x: ArrayLike, block: Block = _OF_ROWS) -> tuple[jax.Array, jax.Arra
     """
     check_arrays("fp8.quantize", x=x)
     array = jnp.asarray(x)
+    block = integers("fp8.quantize's block", block)
     if block not in (_OF_ROWS, _OF_WEIGHTS):
         raise ValueError(
             f"fp8.quantize's block is {block!r}; use {_OF_ROWS} for activations, "
@@ -48,10 +52,13 @@ def quantize(x: ArrayLike, block: Block = _OF_ROWS) -> tuple[jax.Array, jax.Arra
         )
     if not jnp.issubdtype(array.dtype, np.floating):
         raise TypeError(f"fp8.quantize's x is {array.dtype}; pass floats")
-    if array.ndim < (1 if block == _OF_ROWS else 2):
+    block_rank = 1 if block == _OF_ROWS else 2
+    if array.ndim < block_rank:
         raise TypeError(
             f"fp8.quantize's x has shape {array.shape}, too few dimensions for {block}; reshape it"
         )
+    if any(jax.typeof(array).sharding.spec.partitions[-block_rank:]):
+        _types.check_whole("jax_ext.fp8.quantize", [array])
     blocks = _in_blocks(array.astype(np.float32), block)
     largest = jnp.abs(blocks).max((-3, -1), keepdims=True, initial=0)
     # A block of zeros still needs a scale that can be divided by.
@@ -89,6 +96,7 @@ def matmul(
     (result,) = fp8_p.bind(
         *_types.vary_alike([*flat, weights, weight_scales, *groups]),
         dtype=result_dtype(preferred_element_type, jnp.bfloat16),
+        precision=default_precision(),
     )
     return result.reshape(*rows.shape[:-1], weights.shape[-2])
 
@@ -136,25 +144,28 @@ def _dequantized(values: jax.Array, scales: jax.Array, block: Block) -> jax.Arra
     return _from_blocks(blocks * scales[..., :, None, :, None], values.shape)
 
 
-def _results(x: Any, _: Any, w: Any, *__: Any, dtype: DType) -> list[jax.ShapeDtypeStruct]:
+def _results(*operands: Any, dtype: DType, **_: Any) -> list[jax.ShapeDtypeStruct]:
+    x, w = operands[0], operands[2]
     return [jax.ShapeDtypeStruct((x.shape[0], w.shape[-2]), dtype)]
 
 
-def _with_lax(*operands: jax.Array, dtype: DType) -> list[jax.Array]:
+def _with_lax(*operands: jax.Array, dtype: DType, precision: str | None) -> list[jax.Array]:
     x, x_scales, w, w_scales, *groups = operands
     x, w = _dequantized(x, x_scales, _OF_ROWS), _dequantized(w, w_scales, _OF_WEIGHTS)
     if not groups:
-        return [(x @ w.T).astype(dtype)]
-    form = ragged.Form(len(w), x.dtype, transpose_weights=True)
+        return [jnp.matmul(x, w.T, precision=precision).astype(dtype)]
+    form = ragged.Form(len(w), x.dtype, precision, transpose_weights=True)
     return [ragged.with_lax(x, w, *groups, form=form)[0].astype(dtype)]
 
 
-def _why_unsupported(x: jax.Array, _: Any, w: jax.Array, *__: Any, dtype: DType) -> str | None:
-    held = math.prod(w.shape[:-2])
-    return why_no_kernel([x, w], dtype, [_E4M3.name]) or grouping.why_no_table(held)
+def _why_unsupported(*operands: jax.Array, dtype: DType, **_: Any) -> str | None:
+    x, w = operands[0], operands[2]
+    return why_no_kernel([x, w], dtype, [_E4M3.name]) or grouping.why_no_table(
+        math.prod(w.shape[:-2])
+    )
 
 
-def _with_kernel(*operands: jax.Array, dtype: DType) -> list[jax.Array]:
+def _with_kernel(*operands: jax.Array, dtype: DType, **_: Any) -> list[jax.Array]:
     x, x_scales, w, w_scales, *groups = operands
     return [fp8_kernel.multiply(x, x_scales, w, w_scales, groups, dtype)]
 

@@ -17,11 +17,10 @@ from jax.typing import ArrayLike
 
 from jax_ext import _types
 from jax_ext._ops.products import groups as grouping
-from jax_ext._ops.products import ragged, ragged_kernel
-from jax_ext._ops.products.matmul import matmul
-from jax_ext._ops.products.operands import promoted, why_no_kernel
+from jax_ext._ops.products import matmul, matmul_kernel, ragged, ragged_kernel
+from jax_ext._ops.products.operands import default_precision, promoted, why_no_kernel
 from jax_ext._ops.products.ragged_kernel import Form
-from jax_ext._ops.products.rules import product_primitive
+from jax_ext._ops.products.rules import bilinear_tangent, product_primitive
 
 _ACTIVATIONS: dict[str | None, Callable[[jax.Array], jax.Array]] = {
     "silu": jax.nn.silu,
@@ -67,7 +66,9 @@ def gated_matmul(
     _types.check_whole("jax_ext.gated_matmul", [rows, gate, up, *groups])
     flat = rows.reshape(math.prod(rows.shape[:-1]), rows.shape[-1])
     operands = _types.vary_alike([flat, gate, up, *groups])
-    (result,) = gated_p.bind(*operands, form=Form(rows.dtype, activation=activation))
+    (result,) = gated_p.bind(
+        *operands, form=Form(rows.dtype, activation=activation, precision=default_precision())
+    )
     return result.reshape(*rows.shape[:-1], gate.shape[-1])
 
 
@@ -81,13 +82,20 @@ def _results(x: Any, w: Any, *_: Any, form: Form) -> list[jax.ShapeDtypeStruct]:
     return [result] * (3 if form.keep_factors else 1)
 
 
+def _product(x: jax.Array, w: jax.Array, groups: Sequence[jax.Array], form: Form) -> jax.Array:
+    if groups:
+        return ragged.product(x, w, groups, ragged.Form(len(w), form.dtype, form.precision))
+    return matmul.product(x, w, matmul_kernel.Form(False, False, False, form.dtype, form.precision))
+
+
 def _with_lax(
     x: jax.Array, w_gate: jax.Array, w_up: jax.Array, *groups: jax.Array, form: Form
 ) -> list[jax.Array]:
-    gate, up = (
-        ragged.with_lax(x, w, *groups, form=ragged.Form(len(w), x.dtype))[0] if groups else x @ w
-        for w in (w_gate, w_up)
-    )
+    if groups:
+        grouped = ragged.Form(len(w_gate), form.dtype, form.precision)
+        gate, up = (ragged.with_lax(x, w, *groups, form=grouped)[0] for w in (w_gate, w_up))
+    else:
+        gate, up = (jnp.matmul(x, w, precision=form.precision) for w in (w_gate, w_up))
     return [_combine(gate, up, form), *([gate, up] if form.keep_factors else [])]
 
 
@@ -104,14 +112,9 @@ def _with_kernel(
 def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, form: Form) -> tuple[Any, Any]:
     x, w_gate, w_up, *groups = primals
     result, *factors = gated_p.bind(*primals, form=form._replace(keep_factors=True))
-
-    def product(x: jax.Array, w: jax.Array) -> jax.Array:
-        return (
-            ragged.product(x, w, groups, ragged.Form(len(w), x.dtype)) if groups else matmul(x, w)
-        )
-
+    product = functools.partial(_product, groups=groups, form=form)
     changes = [
-        ragged.bilinear_tangent(product, x, w, tangents[0], dw)
+        bilinear_tangent(product, x, w, tangents[0], dw)
         for w, dw in zip([w_gate, w_up], tangents[1:3], strict=True)
     ]
     changes = [jnp.zeros_like(result) if change is None else change for change in changes]

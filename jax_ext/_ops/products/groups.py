@@ -88,17 +88,26 @@ def _int32(operation: str, argument: str, value: Any) -> jax.Array:
 def with_lax(
     product: Callable[..., jax.Array], by_row: Sequence[jax.Array], groups: Groups, held: int
 ) -> jax.Array:
-    """Calls `product(*by_row, sizes)` as `lax` needs it: sizes that fit, from the first row on."""
+    """Calls `product(*by_row, sizes)` as `lax` needs it: sizes that fit, from the first row on.
+
+    It returns a matrix with the same rows, or one matrix for each group.
+    """
     sizes, *offset = groups
     rows = by_row[0].shape[0]
     counts = jnp.pad(jnp.clip(sizes, 0, rows), (1, 0)).astype(np.uint32)
     bounds = lax.associative_scan(lambda a, b: jnp.minimum(a + b, rows), counts).astype(np.int32)
-    if not offset:
-        return product(*by_row, jnp.diff(bounds))
-    first = jnp.clip(offset[0], -held, sizes.size)
-    bounds = bounds[jnp.clip(first + jnp.arange(held + 1), 0, sizes.size)]
-    result = product(*(jnp.roll(x, -bounds[0], 0) for x in by_row), jnp.diff(bounds))
-    return jnp.roll(result, bounds[0], 0) if result.ndim == 2 else result
+    if offset:
+        first = jnp.clip(offset[0], -held, sizes.size)
+        bounds = bounds[jnp.clip(first + jnp.arange(held + 1), 0, sizes.size)]
+        by_row = [jnp.roll(x, -bounds[0], 0) for x in by_row]
+    result = product(*by_row, jnp.diff(bounds))
+    if result.ndim == 3:
+        return result
+    # lax multiplies the other rows by zero, which lets NaN in the weights through.
+    result = jnp.where(
+        jnp.arange(rows, dtype=np.int32)[:, None] < bounds[-1] - bounds[0], result, 0
+    )
+    return jnp.roll(result, bounds[0], 0) if offset else result
 
 
 def why_no_table(held: int) -> str | None:

@@ -20,7 +20,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jax_ext import _routes, _types
 from jax_ext._ops.products import matmul_kernel
 from jax_ext._ops.products.matmul_kernel import Form
-from jax_ext._ops.products.operands import promoted, result_dtype, why_no_kernel
+from jax_ext._ops.products.operands import default_precision, promoted, result_dtype, why_no_kernel
 
 
 def matmul(
@@ -40,9 +40,10 @@ def matmul(
     _types.check_whole("jax_ext.matmul", [lhs, rhs])
 
     # A vector on the right is read as one row, transposed: a column would need padding.
-    form = Form(False, rhs.ndim == 1, False, result_dtype(preferred_element_type, lhs.dtype))
-    product = _broadcasting_product(lhs, rhs, form)
-    return product.squeeze([axis for axis, x in [(-2, lhs), (-1, rhs)] if x.ndim == 1])
+    dtype = result_dtype(preferred_element_type, lhs.dtype)
+    form = Form(False, rhs.ndim == 1, False, dtype, default_precision())
+    result = _broadcasting_product(lhs, rhs, form)
+    return result.squeeze([axis for axis, x in [(-2, lhs), (-1, rhs)] if x.ndim == 1])
 
 
 def _check_shapes(a: tuple[int, ...], b: tuple[int, ...]) -> None:
@@ -56,7 +57,7 @@ def _check_shapes(a: tuple[int, ...], b: tuple[int, ...]) -> None:
         raise ValueError(f"{shapes}, but their leading dimensions must be equal or 1")
 
 
-def _product(a: jax.Array, b: jax.Array, form: Form) -> jax.Array:
+def product(a: jax.Array, b: jax.Array, form: Form) -> jax.Array:
     return matmul_p.bind(*_types.vary_alike([a, b]), form=form)
 
 
@@ -77,7 +78,7 @@ def _broadcasting_product(a: jax.Array, b: jax.Array, form: Form) -> jax.Array:
         spread = jnp.broadcast_to(x.reshape(*leading, *matrix), (*batch[:kept], *matrix))
         return spread.reshape(math.prod(batch[:kept]), *matrix)
 
-    return _product(stack(a), stack(b), form).reshape(*batch, rows, columns)
+    return product(stack(a), stack(b), form).reshape(*batch, rows, columns)
 
 
 matmul_p = Primitive("jax_ext_matmul")
@@ -92,15 +93,15 @@ def _result_type(a: ShapedArray, b: ShapedArray, *, form: Form) -> ShapedArray:
 def _cotangent_of_a(cotangent: jax.Array, a: Any, b: jax.Array, *, form: Form) -> jax.Array:
     g, sum_batch = cotangent.astype(b.dtype), cotangent.ndim > a.aval.ndim
     if form.transpose_a:
-        return _product(b, g, Form(form.transpose_b, True, sum_batch, b.dtype))
-    return _product(g, b, Form(False, not form.transpose_b, sum_batch, b.dtype))
+        return product(b, g, Form(form.transpose_b, True, sum_batch, b.dtype, form.precision))
+    return product(g, b, Form(False, not form.transpose_b, sum_batch, b.dtype, form.precision))
 
 
 def _cotangent_of_b(cotangent: jax.Array, a: jax.Array, b: Any, *, form: Form) -> jax.Array:
     g, sum_batch = cotangent.astype(a.dtype), cotangent.ndim > b.aval.ndim
     if form.transpose_b:
-        return _product(g, a, Form(True, form.transpose_a, sum_batch, a.dtype))
-    return _product(a, g, Form(not form.transpose_a, False, sum_batch, a.dtype))
+        return product(g, a, Form(True, form.transpose_a, sum_batch, a.dtype, form.precision))
+    return product(a, g, Form(not form.transpose_a, False, sum_batch, a.dtype, form.precision))
 
 
 def _batch(
@@ -122,8 +123,14 @@ def _with_lax(a: jax.Array, b: jax.Array, *, form: Form) -> jax.Array:
     left = "z" * (a.ndim - 2) + ("km" if form.transpose_a else "mk")
     right = "z" * (b.ndim - 2) + ("nk" if form.transpose_b else "kn")
     result = "z" * (len(form.result_shape(a.shape, b.shape)) - 2) + "mn"
-    product = jnp.einsum(f"{left},{right}->{result}", a, b, preferred_element_type=form.dtype)
-    return product.astype(form.dtype)
+    wide = jnp.einsum(
+        f"{left},{right}->{result}",
+        a,
+        b,
+        precision=form.precision,
+        preferred_element_type=form.dtype,
+    )
+    return wide.astype(form.dtype)
 
 
 def _on_gpu(a: jax.Array, b: jax.Array, *, form: Form) -> jax.Array:

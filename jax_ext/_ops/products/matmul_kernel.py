@@ -32,6 +32,7 @@ class Form(NamedTuple):
     transpose_b: bool
     sum_batch: bool
     dtype: np.dtype[Any]
+    precision: str | None = None
 
     def sides(self, a: Shape, b: Shape) -> tuple[int, int, int]:
         """M, N and K."""

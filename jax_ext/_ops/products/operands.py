@@ -34,6 +34,11 @@ def result_dtype(preferred: Any, default: Any) -> DType:
     return jax.dtypes.canonicalize_dtype(np.dtype(default if preferred is None else preferred))
 
 
+def default_precision() -> str | None:
+    """For the `lax` route, which is traced after `jax.default_matmul_precision` may have ended."""
+    return jax.config.jax_default_matmul_precision
+
+
 def why_no_kernel(
     operands: Sequence[jax.Array], result: DType, takes: Sequence[str] = _HALVES
 ) -> str | None:

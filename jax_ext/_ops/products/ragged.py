@@ -20,11 +20,12 @@ from jax_ext._ops.products.groups import Groups
 from jax_ext._ops.products.operands import (
     DType,
     check_arrays,
+    default_precision,
     promoted,
     result_dtype,
     why_no_kernel,
 )
-from jax_ext._ops.products.rules import product_primitive
+from jax_ext._ops.products.rules import bilinear_tangent, product_primitive
 
 _CONTRACTING_ROWS = lax.RaggedDotDimensionNumbers((((0,), (0,)), ((), ())), [0], [])
 _KERNEL_ALGORITHMS = {"bfloat16": "BF16_BF16_F32", "float16": "F16_F16_F32"}
@@ -57,7 +58,8 @@ def ragged_dot(
       group_sizes: Each group's number of rows. A negative size counts as 0, and groups are cut off
         at row M. Rows past the last group give zeros.
       precision: As in `lax`. It does not change a product of 16-bit operands.
-      preferred_element_type: The result's dtype, if not the operands'.
+      preferred_element_type: The result's dtype, if not the operands'. Its cotangent is rounded to
+        theirs.
       group_offset: An integer, which may be traced. `group_sizes` then lists all groups, `rhs`
         holds those from this one on, and the other groups' rows give zeros.
       out_sharding: The result's sharding on an Explicit mesh.
@@ -72,7 +74,9 @@ def ragged_dot(
 
 
 def _canonical(precision: lax.PrecisionLike) -> Any:
-    """What `lax` makes of the argument, and of `jax.default_matmul_precision`."""
+    """What `lax` makes of the argument."""
+    if precision is None:
+        return default_precision()
     vector = jax.ShapeDtypeStruct((1,), "float32")
     traced = jax.make_jaxpr(lambda x: lax.dot(x, x, precision=precision))(vector)
     return traced.eqns[-1].params["precision"]
@@ -90,11 +94,13 @@ def _results(a: Any, b: Any, *_: Any, form: Form) -> list[jax.ShapeDtypeStruct]:
 
 
 def with_lax(a: jax.Array, b: jax.Array, *groups: jax.Array, form: Form) -> list[jax.Array]:
+    meshes = [get_abstract_mesh(), *(jax.typeof(x).sharding.mesh for x in (a, b, *groups))]
+    explicit = [mesh for mesh in meshes if mesh.explicit_axes]
     options: dict[str, Any] = {
         "precision": form.precision,
         "preferred_element_type": form.dtype,
         # lax does not infer it, even for whole operands.
-        "out_sharding": PartitionSpec() if get_abstract_mesh().explicit_axes else None,
+        "out_sharding": NamedSharding(explicit[0], PartitionSpec()) if explicit else None,
     }
 
     def contract_rows(a: jax.Array, b: jax.Array, sizes: jax.Array) -> jax.Array:
@@ -130,13 +136,6 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, form: Form) -> tupl
     tangent = bilinear_tangent(lambda a, b: product(a, b, groups, form), a, b, *tangents[:2])
     result = product(a, b, groups, form)
     return [result], [ad.Zero(jax.typeof(result).to_tangent_aval()) if tangent is None else tangent]
-
-
-def bilinear_tangent(function: Any, a: jax.Array, b: jax.Array, da: Any, db: Any) -> Any:
-    """None if both tangents are symbolic zeros."""
-    pairs = [(x, y) for x, y in [(da, b), (a, db)] if ad.Zero not in (type(x), type(y))]
-    terms = [function(*pair) for pair in pairs]
-    return sum(terms[1:], terms[0]) if terms else None
 
 
 def _transpose(cotangents: Sequence[Any], a: Any, b: Any, *groups: Any, form: Form) -> list[Any]:

@@ -34,6 +34,7 @@ class Form(NamedTuple):
     transpose_weights: bool = False
     activation: str | None = None
     keep_factors: bool = False  # Also returns the two products that a gate combines.
+    precision: str | None = None  # For the `lax` route.
 
     @property
     def block_columns(self) -> int:
@@ -88,7 +89,7 @@ def multiply(
         tiles_across=ceil_div(blocks_across, tiling.cluster),
         resident_clusters=tiling.transposed.resident_clusters(multiprocessor_count()),
     )
-    results, _ = _launch(
+    results, _ = (_launch_gated if form.activation else _launch)(
         with_aligned_rows(x),
         [with_aligned_rows(w) for w in weights],
         strips.tables(groups),
@@ -100,8 +101,7 @@ def multiply(
     return [padded[:, :columns] for padded in results]
 
 
-@kernel(KERNELS / "ragged_dot.cu", name="jax_ext_ragged_dot")
-def _launch(
+def _describe(
     x: Buffer,
     weights: Sequence[Buffer],
     tables: Sequence[Buffer],
@@ -140,3 +140,10 @@ def _launch(
         MOST_GRANULES=most,
         BOX_ROWS=tiling.box_rows,
     )
+
+
+# Two names, so that a profile tells the operations apart.
+_launch, _launch_gated = (
+    kernel(KERNELS / "ragged_dot.cu", name=name, options=[f"-DENTRY={name}"])(_describe)
+    for name in ["jax_ext_ragged_dot", "jax_ext_gated_matmul"]
+)

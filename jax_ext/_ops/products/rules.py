@@ -6,11 +6,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.extend.core import Primitive
-from jax.interpreters import batching, mlir, xla
+from jax.interpreters import ad, batching, mlir, xla
 
 from jax_ext import _routes, _types
+from jax_ext._primitive import bind_each
 
 
 def product_primitive(
@@ -44,20 +44,16 @@ def product_primitive(
             _routes.report_fallback(operation, reason)
         return default(*operands, **params)
 
-    def batch(
-        operands: Sequence[jax.Array], dims: Sequence[int | None], **params: Any
-    ) -> tuple[list[jax.Array], list[int]]:
-        mapped = {
-            at: jnp.moveaxis(operands[at], d, 0) for at, d in enumerate(dims) if d is not None
-        }
-
-        def one(element: dict[int, jax.Array]) -> list[jax.Array]:
-            return primitive.bind(*(element.get(at, x) for at, x in enumerate(operands)), **params)
-
-        stacked = lax.map(one, mapped)
-        return stacked, [0] * len(stacked)
-
-    batching.primitive_batchers[primitive] = batch
+    batching.primitive_batchers[primitive] = functools.partial(bind_each, primitive)
     mlir.register_lowering(primitive, mlir.lower_fun(default))
     mlir.register_lowering(primitive, mlir.lower_fun(on_gpu), platform="cuda")
     return primitive
+
+
+def bilinear_tangent(
+    function: Callable[..., jax.Array], a: jax.Array, b: jax.Array, da: Any, db: Any
+) -> Any:
+    """None if both tangents are symbolic zeros."""
+    pairs = [(x, y) for x, y in [(da, b), (a, db)] if ad.Zero not in (type(x), type(y))]
+    terms = [function(*pair) for pair in pairs]
+    return sum(terms[1:], terms[0]) if terms else None
