@@ -33,7 +33,9 @@ struct StripSchedule {
 
   constexpr Segment work(Segment segment, int index) const {
     const int strips = CeilDiv(segment.rows, tile_rows);
-    const Tile tile = BandedSchedule{1, strips, tiles_across, band < strips ? band : strips}[index];
+    // Bands of about `band` strips. A thin last one would read all the weights for a few rows.
+    const int bands = strips < band ? 1 : (strips + band / 2) / band;
+    const Tile tile = BandedSchedule{1, strips, tiles_across, CeilDiv(strips, bands)}[index];
     segment.tile = tile.column;
     return Piece(segment, granule, strips, tile.row);
   }

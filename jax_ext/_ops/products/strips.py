@@ -10,7 +10,9 @@ from jax_ext._buffer import Buffer
 from jax_ext._ops.products.groups import Groups, make_table, segment_count
 from jax_ext._ops.products.operands import ceil_div
 
-_BAND = 8  # Strips that run together, so that a wave of tiles is about square.
+# Strips that run together, so that they share weights in L2. Dense tiles come in square waves.
+# Grouped ones differ in length and drift apart, so those that share rows must start closer in time.
+_DENSE_BAND, _GROUPED_BAND = 8, 5
 _MOST_PARTS = 4  # Narrower pieces of a tile only wait for its weights.
 
 
@@ -60,7 +62,7 @@ class Strips(NamedTuple):
             "tile_rows": self.tile_rows,
             "granule": self.granule,
             "tiles_across": self.tiles_across,
-            "band": _BAND,
+            "band": _GROUPED_BAND if self.held else _DENSE_BAND,
             "rows": self.rows,
             "whole_tiles": self._most_strips * self.tiles_across - self._last_wave,
             "last_parts": self._last_parts,
