@@ -10,6 +10,7 @@ import pytest
 from grouped_support import dequantized, exact_fp8, grouped_outer, grouped_product, random_sizes
 from support import assert_equal, machine_code, poisoned, spills, whole_numbers
 
+import jax_ext
 from jax_ext._ops.products import fp8_kernel, outer_kernel, ragged_kernel
 from jax_ext._ops.products.matmul_tiling import Problem, Tiling, candidates
 from jax_ext._ops.products.ragged_kernel import Form, RowTiling
@@ -97,6 +98,26 @@ def test_fp8(tiling, grouped):
         wide = dequantized(*x, (1, 128)), dequantized(*w, (128, 128)).mT
         want = grouped_product(*wide, sizes if grouped else [rows])
         assert_equal(poisoned(run, *x, *w, [sizes] if grouped else []), want.astype(dtype))
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_random_shapes_with_the_chosen_tilings(platform, seed):
+    rng = np.random.default_rng(seed)
+    rows, k, n, groups = np.exp(rng.uniform(0, np.log([3000, 600, 3000, 12]))).astype(int).tolist()
+    sizes = random_sizes(rng, rows, groups)
+    x, ws = whole_numbers(rng, (rows, k)), whole_numbers(rng, (2, groups, k, n))
+    y, backward = jax.vjp(lambda w: jax_ext.ragged_dot(x, w, sizes), ws[0])
+    dy = whole_numbers(rng, y.shape)
+    assert_equal(y, grouped_product(x, ws[0], sizes).astype(BF16))
+    assert_equal(backward(dy)[0], grouped_outer(x, dy, sizes).astype(BF16))
+
+    gate, up = (np.float32(x) @ np.float32(ws[:, 0])).astype(BF16)
+    got = poisoned(functools.partial(jax_ext.gated_matmul, activation="relu"), x, *ws[:, 0])
+    assert_equal(got, np.maximum(gate, 0).astype(BF16) * up)
+
+    a, b = exact_fp8(rng, (rows, k), (1, 128)), exact_fp8(rng, (n, k), (128, 128))
+    want = dequantized(*a, (1, 128)) @ dequantized(*b, (128, 128)).T
+    assert_equal(poisoned(jax_ext.fp8.matmul, a, b), want.astype(BF16))
 
 
 def assert_pipelined(code):
