@@ -1,6 +1,5 @@
 """The symmetric heap of one sequence of devices. Its books are kept in ffi/runtime/heap.h."""
 
-import atexit
 import contextlib
 import functools
 import itertools
@@ -106,8 +105,3 @@ def heap_for(sharding: Sharding) -> Heap:
 @functools.cache
 def _heap_on(*devices: Device) -> Heap:
     return Heap(devices)
-
-
-# Their devices would keep JAX's client past the end of jax.distributed.
-atexit.register(heap_for.cache_clear)
-atexit.register(_heap_on.cache_clear)
