@@ -4,10 +4,7 @@ A size is that of the larger of a rank's input and result, in float32.
 """
 
 import argparse
-import ctypes
 import functools
-import os
-import statistics
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -15,14 +12,14 @@ import jax
 import numpy as np
 import thread_ranks
 from thread_ranks import AXIS, BLOCKS, Rank, cuda, nccl
+from thread_timing import NCCL_SUM, Timer, Times, allocate_for_each_way, announce, medians
 
 import jax_ext
 from jax_ext import _native
 
 SIZES = [1 << power for power in range(10, 27, 2)]
 SMALL_BYTES, SMALL_TARGET, LARGE_TARGET = 256 << 10, 0.75, 1.05
-ROUNDS = 7
-NCCL_FLOAT, NCCL_SUM, NCCL_SYMMETRIC = 7, 0, 1
+NCCL_FLOAT = 7
 
 
 class Operation(NamedTuple):
@@ -72,30 +69,6 @@ def make_case(name: str, size: int, values: np.ndarray) -> Case:
     return Case(name, size, inputs, thread_ranks.lower(OPERATIONS[name].ours, ranks, inputs[0]))
 
 
-class Timer:
-    """Times graphs on one rank. A gate holds the GPU until every rank has queued all its work."""
-
-    def __init__(self, rank: Rank) -> None:
-        self.rank = rank
-        self.gate = ctypes.c_uint32.from_address(cuda("cuMemAllocHost", 4))
-        self.gate.value = 0
-        self.start, self.stop = cuda("cuEventCreate", 0), cuda("cuEventCreate", 0)
-
-    def microseconds(self, graph: Any) -> float:
-        rank = self.rank
-        cuda(
-            "cuStreamWaitValue32", rank.stream, ctypes.addressof(self.gate), self.gate.value + 1, 0
-        )
-        rank.replay(graph)  # Brings the ranks into step.
-        cuda("cuEventRecord", self.start, rank.stream)
-        rank.replay(graph)
-        cuda("cuEventRecord", self.stop, rank.stream)
-        rank.meet()
-        self.gate.value += 1
-        rank.settle()
-        return 1e3 * cuda("cuEventElapsedTime", self.start, self.stop)
-
-
 def contenders(rank: Rank, case: Case, buffers: dict[str, list[int]], calls: int) -> dict[str, Any]:
     """Checks each way of running the case, and returns a graph of `calls` calls for each."""
     operation, graphs = OPERATIONS[case.name], {}
@@ -125,35 +98,20 @@ def contenders(rank: Rank, case: Case, buffers: dict[str, list[int]], calls: int
     return graphs
 
 
-def measure(rank: Rank, cases: list[Case]) -> list[dict[str, list[float]]]:
+def measure(rank: Rank, cases: list[Case]) -> list[Times]:
     most = max(case.size for case in cases)
-    buffers = {
-        "ours": [rank.allocate(most) for _ in range(2)],
-        "windows": [rank.allocate(most) for _ in range(2)],
-        "plain": [int(cuda("cuMemAlloc", most)) for _ in range(2)],
-    }
-    for address in buffers["windows"]:
-        window = ctypes.byref(ctypes.c_uint64())
-        nccl("ncclCommWindowRegister", rank.comm, address, most, window, NCCL_SYMMETRIC)
+    buffers = {way: [at, at + most] for way, at in allocate_for_each_way(rank, 2 * most).items()}
     timer, results = Timer(rank), []
     for case in cases:
         calls = 50 if case.size <= 1 << 20 else 10
-        graphs = contenders(rank, case, buffers, calls)
-        times: dict[str, list[float]] = {way: [] for way in graphs}
-        for turn in range(ROUNDS):
-            for way in list(graphs)[:: -1 if turn % 2 else 1]:
-                times[way].append(timer.microseconds(graphs[way]) / calls)
-        results.append(times)
+        results.append(timer.in_turns(contenders(rank, case, buffers, calls), calls))
     return results
 
 
 def report(ranks: int, cases: list[Case]) -> None:
     by_rank = thread_ranks.run(ranks, lambda rank: measure(rank, cases))
     for case, *results in zip(cases, *by_rank, strict=True):
-        # A round takes as long as its slowest rank.
-        ours, windows, plain = (
-            statistics.median(np.max([times[way] for times in results], 0)) for way in results[0]
-        )
+        ours, windows, plain = medians(results).values()
         ratio = ours / min(windows, plain)
         target = SMALL_TARGET if case.size <= SMALL_BYTES else LARGE_TARGET
         print(
@@ -167,13 +125,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--ranks", type=int, nargs="+", default=[2, 4, 8])
     options = parser.parse_args()
-    # Without support for mixing graphs and streams, which we do not need, NCCL is faster.
-    os.environ |= {"NCCL_MAX_CTAS": str(BLOCKS), "NCCL_GRAPH_MIXING_SUPPORT": "0"}
     thread_ranks.start()
-    gpus, card = cuda("cuDeviceGetCount"), cuda("cuDeviceGetName", 64, 0).split(b"\0")[0].decode()
-    print(f"{gpus} x {card}, {BLOCKS} blocks a rank. Times are microseconds a call.")
-    if gpus < max(options.ranks):
-        print("Ranks share a GPU, so these show the cost of the protocols, and nothing of NVLink.")
+    announce(max(options.ranks), BLOCKS)
     print("ranks operation         KiB     ours  windows    plain  ratio target")
     random = np.random.default_rng(0)
     for ranks in options.ranks:

@@ -4,9 +4,6 @@ It checks itself against plain JAX in float32, and prints the error, the time an
 """
 
 import argparse
-import collections
-import os
-import re
 import statistics
 import sys
 import time
@@ -19,6 +16,7 @@ import jax.numpy as jnp
 import local_ranks
 import numpy as np
 from jax import P, lax
+from reporting import describe_devices, describe_kernels, relative_error
 
 import jax_ext
 
@@ -48,6 +46,13 @@ to_every_device.defvjp(lambda x: (to_every_device(x), None), lambda _, g: (jax_e
 def parallel_mlp(x: jax.Array, w: Weights) -> jax.Array:
     hidden = jax_ext.gated_matmul(to_every_device(x), w.gate, w.up)
     return jax_ext.psum(jax_ext.matmul(hidden, w.down), AXIS)
+
+
+def sequence_parallel_mlp(x: jax.Array, w: Weights) -> jax.Array:
+    """Each device has its own tokens, before and after."""
+    both = jax_ext.all_gather_matmul(x, jnp.concatenate([w.gate, w.up], axis=1), AXIS)
+    gate, up = jnp.split(both, 2, axis=1)
+    return jax_ext.matmul_psum_scatter(jax.nn.silu(gate) * up, w.down, AXIS)
 
 
 def plain_mlp(x: jax.Array, w: Weights) -> jax.Array:
@@ -85,13 +90,6 @@ def load_weights(path: Path, layer: int) -> Weights:
         sys.exit(f"--checkpoint {path}: {error}. Give a safetensors file that holds {keys[0]}.")
 
 
-def relative_error(got: jax.Array, want: jax.Array) -> float:
-    """The worst among this process's shards. NaN stays NaN."""
-    reference = np.asarray(want)
-    pairs = [(np.asarray(s.data, np.float32), reference[s.index]) for s in got.addressable_shards]
-    return float(np.max([np.linalg.norm(a - b) / np.linalg.norm(b) for a, b in pairs]))
-
-
 def median_milliseconds(step: Callable[[], object]) -> float:
     times = []
     for _ in range(10):
@@ -99,22 +97,6 @@ def median_milliseconds(step: Callable[[], object]) -> float:
         jax.block_until_ready(step())
         times.append(time.perf_counter() - start)
     return 1e3 * statistics.median(times)
-
-
-def describe_devices() -> str:
-    devices = jax.devices()
-    where = f"{len(devices)} x {devices[0].device_kind} in {jax.process_count()} process(es)"
-    if jax.default_backend() == "cpu":
-        return f"No GPU found: running on {where}, where jax_ext uses jax.lax."
-    if os.environ.get("NCCL_MULTI_RANK_GPU_ENABLE") == "1":
-        return f"Running on {where}. The ranks take turns on a shared GPU, which inflates the time."
-    return f"Running on {where}."
-
-
-def describe_kernels(program: str) -> str:
-    calls = re.findall(r'custom_call_target="jax_ext_.*? name = \\?"(\w+)', program)
-    counts = collections.Counter(calls)
-    return ", ".join(f"{count} x {name}" for name, count in sorted(counts.items())) or "none"
 
 
 def run(options: argparse.Namespace) -> None:
@@ -129,6 +111,8 @@ def run(options: argparse.Namespace) -> None:
             f"The width {width} does not split over {jax.device_count()} ranks; change --ranks."
         )
     tokens = options.tokens or (2048 if on_gpu else 128)
+    if options.sequence_parallel and tokens % jax.device_count():
+        sys.exit(f"{tokens} tokens do not split over {jax.device_count()} ranks; change --tokens.")
     inputs = (seeded(3, tokens, hidden), w, seeded(4, tokens, hidden))
 
     # The check runs once, and XLA would spend half a minute tuning its float32 products.
@@ -143,14 +127,17 @@ def run(options: argparse.Namespace) -> None:
     def shard(x: np.ndarray, spec: P) -> jax.Array:
         return jax.make_array_from_callback(x.shape, jax.NamedSharding(mesh, spec), x.__getitem__)
 
-    sharded = jax.tree.map(shard, inputs, (P(), WEIGHT_SPECS, P()))
-    mlp = jax.shard_map(parallel_mlp, mesh=mesh, in_specs=(P(), WEIGHT_SPECS), out_specs=P())
+    layer, rows = (
+        (sequence_parallel_mlp, P(AXIS)) if options.sequence_parallel else (parallel_mlp, P())
+    )
+    sharded = jax.tree.map(shard, inputs, (rows, WEIGHT_SPECS, rows))
+    mlp = jax.shard_map(layer, mesh=mesh, in_specs=(rows, WEIGHT_SPECS), out_specs=rows)
     step = forward_and_backward(mlp).lower(*sharded).compile()
     errors = jax.tree.map(relative_error, step(*sharded), want)
     milliseconds = median_milliseconds(lambda: step(*sharded))
 
     if jax.process_index() == 0:
-        print(describe_devices())
+        print(describe_devices(jax.device_count()))
         print(f"{tokens} tokens, hidden {hidden}, width {width}, bfloat16, JAX {jax.__version__}")
         print("Relative error:", ", ".join(f"{name} {e:.1e}" for name, e in errors.items()))
         print(f"Forward and backward: {milliseconds:.2f} ms")
@@ -164,6 +151,9 @@ def main() -> None:
     parser.add_argument("--checkpoint", type=Path, help="a Llama-style safetensors file")
     parser.add_argument("--layer", type=int, default=0, help="the checkpoint's layer (default: 0)")
     parser.add_argument("--tokens", type=local_ranks.positive, help="rows of the input")
+    parser.add_argument(
+        "--sequence-parallel", action="store_true", help="split the tokens too, and fuse"
+    )
     local_ranks.main(run, parser)
 
 

@@ -11,6 +11,9 @@ from jax_ext._numpy import from_numpy, host_empty, to_numpy
 from jax_ext._ops.collectives.exchange import all_gather, all_to_all, ppermute, psum_scatter
 from jax_ext._ops.collectives.reduce import pmax, pmean, pmin, psum
 from jax_ext._ops.collectives.tuning import collective_tuning
+from jax_ext._ops.fused.norm import psum_rms_norm
+from jax_ext._ops.fused.products import all_gather_matmul, matmul_psum_scatter
+from jax_ext._ops.fused.ragged import ragged_all_to_all
 from jax_ext._ops.products.gated import gated_matmul
 from jax_ext._ops.products.matmul import matmul
 from jax_ext._ops.products.ragged import ragged_dot
@@ -26,6 +29,7 @@ __all__ = [
     "Team",
     "TensorMap",
     "all_gather",
+    "all_gather_matmul",
     "all_to_all",
     "collective_tuning",
     "fp8",
@@ -34,6 +38,7 @@ __all__ = [
     "host_empty",
     "kernel",
     "matmul",
+    "matmul_psum_scatter",
     "memory_stats",
     "multiprocessor_count",
     "pmax",
@@ -41,7 +46,9 @@ __all__ = [
     "pmin",
     "ppermute",
     "psum",
+    "psum_rms_norm",
     "psum_scatter",
+    "ragged_all_to_all",
     "ragged_dot",
     "symmetric",
     "to_numpy",

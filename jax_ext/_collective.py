@@ -5,6 +5,7 @@ import os
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
+import jax
 import numpy as np
 from jax import lax
 from jax.sharding import AbstractMesh, Mesh, get_abstract_mesh
@@ -133,13 +134,24 @@ def why_no_device_api(ranks: int) -> str | None:
     return None
 
 
+def why_out_of_reach(groups: np.ndarray, mesh: Mesh | AbstractMesh) -> str | None:
+    """What is known before the run to keep a group's ranks from each other's memory."""
+    for name in ("NCCL_WIN_ENABLE", "NCCL_CUMEM_ENABLE"):
+        if os.environ.get(name) == "0":
+            return f"{name} is 0"
+    if "NCCL_HOSTID" in os.environ:
+        return "NCCL_HOSTID is set"
+    if isinstance(mesh, Mesh):
+        hosts = np.array([_host_of(device) for device in mesh.devices.flat])
+        if np.ptp(hosts[groups], 1).any():
+            return "the group spans hosts"
+    elif len(set(map(_host_of, jax.devices()))) > 1:
+        return "the job spans hosts, and the mesh is abstract"
+    return why_no_device_api(groups.shape[1])
+
+
 def expects_device_api(groups: np.ndarray, mesh: Mesh | AbstractMesh) -> bool:
-    """Whether nothing known before the run sends any group to NCCL's host API."""
-    disabled = "0" in map(os.environ.get, ["NCCL_WIN_ENABLE", "NCCL_CUMEM_ENABLE"])
-    if disabled or "NCCL_HOSTID" in os.environ or not isinstance(mesh, Mesh):
-        return False
-    hosts = np.array([_host_of(device) for device in mesh.devices.flat])
-    return not np.ptp(hosts[groups], 1).any() and not why_no_device_api(groups.shape[1])
+    return isinstance(mesh, Mesh) and not why_out_of_reach(groups, mesh)
 
 
 def _host_of(device: object) -> int:

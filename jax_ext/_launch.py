@@ -46,10 +46,10 @@ class Launch:
 
 @dataclass(frozen=True, kw_only=True)
 class BuiltinCollective(Launch):
-    """A launch for which NCCL's host API can stand in."""
+    """A launch with the settings that only the built-in collectives have."""
 
-    host_call: tuple[int, ...]
-    starts_early: bool  # While the kernel before it still runs.
+    host_call: tuple[int, ...] = ()  # How NCCL's host API can stand in for it.
+    starts_early: bool = False  # While the kernel before it still runs.
 
 
 class Result(NamedTuple):

@@ -73,7 +73,7 @@ def lower(ctx: mlir.LoweringRuleContext, operands: Sequence[Any], plan: Plan) ->
     aliases = {out.operand: at for at, out in enumerate(plan.outputs) if out.operand is not None}
     target, extra = _LAUNCH_TARGET, {}
     if plan.team:
-        mesh = cast(mlir.SPMDAxisContext, ctx.module_context.axis_context).mesh
+        mesh = mesh_of(ctx)
         groups = plan.team._replica_groups(mesh)
         target = _COLLECTIVE_TARGET if _can_capture(plan, groups, mesh) else _UNCAPTURED_TARGET
         has_device_comm = any(
@@ -99,6 +99,11 @@ def lower(ctx: mlir.LoweringRuleContext, operands: Sequence[Any], plan: Plan) ->
     operands = [isolate([operand]) for operand in operands]
     results = rule(ctx.replace(avals_out=[*ctx.avals_out, *scratch]), *operands, **stored)
     return [isolate([result]) for result in list(results)[: len(plan.outputs)]]
+
+
+def mesh_of(ctx: mlir.LoweringRuleContext) -> Mesh | AbstractMesh:
+    """That of the enclosing `shard_map`, with its devices if JAX knows them."""
+    return cast(mlir.SPMDAxisContext, ctx.module_context.axis_context).mesh
 
 
 def _can_capture(plan: Plan, groups: np.ndarray, mesh: Mesh | AbstractMesh) -> bool:

@@ -13,6 +13,10 @@ def report_fallback(operation: str, reason: str, substitute: str = "jax.lax") ->
             f"{operation} has no kernel here: {reason}. "
             f"Unset JAX_EXT_STRICT to let it use {substitute}."
         )
+    report_route(operation, reason, substitute)
+
+
+def report_route(operation: str, reason: str, substitute: str) -> None:
     _warn_once(f"{operation} uses {substitute}: {reason}")
 
 

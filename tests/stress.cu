@@ -85,3 +85,35 @@ __global__ void check(const Step* at, Progress* progress, void* x, void* y) {
   }
   if (blockIdx.x == 0 && threadIdx.x == 0) ++progress->checked;
 }
+
+// A call whose memory before and after was worked out on the host, for two sets of inputs. That
+// memory holds its inputs, then what is compared, then its scratch space. All count 16-bit words.
+struct Recording {
+  const uint16_t* images;  // [2 variants][before, after][words]
+  unsigned words, compared_from, compared_to;
+  unsigned rounded_to;  // Up to here, the last place may differ.
+  unsigned seed, rank;
+
+  __device__ const uint16_t* image(unsigned round, bool after) const {
+    return images + (mix(round, seed) % 2 * 2 + after) * words;
+  }
+};
+
+__global__ void fill_recorded(const Recording* at, Progress* progress, uint16_t* memory, void*) {
+  const Recording call = *at;
+  sometimes_dawdle(mix(mix(progress->round, call.seed), call.rank));
+  const uint16_t* before = call.image(progress->round, false);
+  FOR_EACH(i, call.words) memory[i] = before[i];
+}
+
+__global__ void check_recorded(const Recording* at, Progress* progress, uint16_t* memory, void*) {
+  const Recording call = *at;
+  const uint16_t* after = call.image(progress->round, true);
+  FOR_EACH(i, call.words) {
+    const bool compared = call.compared_from <= i && i < call.compared_to;
+    if (compared && abs(memory[i] - after[i]) > (i < call.rounded_to))
+      atomicAdd(&progress->wrong, 1);
+    memory[i] = 0xffff;  // For a peer that still reads it.
+  }
+  if (blockIdx.x == 0 && threadIdx.x == 0) ++progress->checked;
+}

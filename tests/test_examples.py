@@ -36,6 +36,14 @@ def test_mlp_on_gpu(ranks):
     assert f"kernels: 1 x jax_ext_gated_matmul, 7 x jax_ext_matmul{sums}\n" in run.stdout
 
 
+def test_sequence_parallel_mlp(platform):
+    arguments = MLP, "--sequence-parallel", "--ranks", 2
+    run = run_python(*arguments) if platform == "gpu" else on_cpu(*arguments)
+    assert run.returncode == 0, run.stderr
+    fused = "2 x jax_ext_all_gather_matmul, 2 x jax_ext_matmul, 2 x jax_ext_matmul_psum_scatter"
+    assert f"kernels: {fused if platform == 'gpu' else 'none'}\n" in run.stdout
+
+
 def test_mlp_from_a_checkpoint(tmp_path):
     rng, path = np.random.default_rng(0), tmp_path / "model.safetensors"
     shapes = {"gate": (96, 40), "up": (96, 40), "down": (40, 96)}
@@ -58,6 +66,16 @@ def test_moe_layer(platform):
     assert run.returncode == 0, run.stderr
     assert ("128 experts" in run.stdout) == (platform == "gpu")
     assert re.search(r"Step: [\d.]+ ms.*\nPeak memory: \d+ MiB", run.stdout)
+
+
+def test_expert_parallel_moe_layer(platform):
+    arguments = EXAMPLES / "moe_layer.py", "--ranks"
+    run = (
+        run_python(*arguments, 4, "--tokens", 2048) if platform == "gpu" else on_cpu(*arguments, 2)
+    )
+    assert run.returncode == 0, run.stderr
+    assert "error when a rank gets no token" in run.stdout
+    assert ("2 x jax_ext_ragged_all_to_all," in run.stdout) == (platform == "gpu")
 
 
 def test_transpose():

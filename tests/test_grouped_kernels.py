@@ -57,7 +57,7 @@ def test_every_height_of_a_group():
     x, w = whole_numbers(0, (sizes.sum(), 72)), whole_numbers(1, (300, 72, 256))
     (got,) = ragged_kernel.multiply(x, [w], [sizes], Form(BF16), RowTiling(256, 2))
     assert_equal(got, grouped_product(x, w, sizes).astype(BF16))
-    got = outer_kernel.multiply(x, x, [sizes], 300, BF16)
+    got = outer_kernel.multiply(x, x, [sizes], 300)
     assert_equal(got, grouped_outer(x, x, sizes).astype(BF16))
 
 
@@ -81,7 +81,7 @@ def test_outer(tiling):
     rows, m, n = rng.integers((2000, 520, 520), (3000, 800, 800)).tolist()
     a, b = whole_numbers(rng, (rows, m)), whole_numbers(rng, (rows, n))
     sizes = random_sizes(rng, rows, 20)
-    run = functools.partial(outer_kernel.multiply, held=20, dtype=BF16, tiling=tiling)
+    run = functools.partial(outer_kernel.multiply, held=20, tiling=tiling)
     assert_equal(poisoned(run, a, b, [sizes]), grouped_outer(a, b, sizes).astype(BF16))
 
 
@@ -140,7 +140,7 @@ def test_rows_neither_spill_nor_serialise(form):
 
 
 def test_outer_neither_spills_nor_serialises():
-    run = functools.partial(outer_kernel.multiply, held=8, dtype=BF16, tiling=Tiling(128, 256, 2))
+    run = functools.partial(outer_kernel.multiply, held=8, tiling=Tiling(128, 256, 2))
     assert_pipelined(machine_code(run, X, X, [SIZES]))
 
 

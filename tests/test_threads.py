@@ -13,6 +13,7 @@ import pytest
 import symmetric_mailbox
 import thread_ranks
 from collective_cases import ALGORITHMS
+from fused_recordings import fused_recordings
 from support import eventually, run_python
 from thread_ranks import AXIS, cuda, nccl
 from thread_stress import SLOT_BYTES, Workload, helpers, make_call, stress
@@ -45,7 +46,7 @@ def test_stress(ranks):
 
 SET_COUNTERS = """
 #include <jax_ext/detail/team.cuh>
-#include "collectives/mailbox_layout.h"
+#include "collectives/workspace_layout.h"
 using namespace jax_ext::detail;
 
 __global__ void set_counters(const __grid_constant__ BasicTeam team, const unsigned* value) {
@@ -230,7 +231,7 @@ def barriers_differ(_):
 )
 def test_kernel_fails_and_names_itself(body, words):
     run = run_threads(body, 2, JAX_EXT_TIMEOUT_S="2")
-    assert "CUDA_ERROR_ASSERT" in run.stderr
+    assert "CUDA_ERROR_ILLEGAL_ADDRESS" in run.stderr
     assert re.search(words, run.stdout + run.stderr)
 
 
@@ -239,3 +240,4 @@ def test_the_harness_lowers_without_a_gpu():
         isinstance(call, _native.Attributes) for call in [lower_set_counters(2), *helpers(2)]
     )
     assert make_call(3, 1, 2, 8, {}).attributes
+    assert all(call.images.nbytes < 3 * 4 * SLOT_BYTES for call in fused_recordings(3))

@@ -1,4 +1,4 @@
-"""Long mixed runs of the built-in collectives, for ranks that are threads."""
+"""Long mixed runs of the collectives and the fused operations, for ranks that are threads."""
 
 import random
 import time
@@ -9,6 +9,7 @@ import jax
 import numpy as np
 import thread_ranks
 from collective_cases import ALGORITHMS
+from fused_recordings import Recording, fused_recordings
 from thread_ranks import AXIS, BLOCKS, cuda
 
 import jax_ext
@@ -16,7 +17,7 @@ from jax_ext import _native
 
 ELEMENTS = ["uint32", "float32", "bfloat16"]
 PROGRAMS, STEPS, PLACES = 20, 50, 2
-SLOT_BYTES = 8 << 20
+SLOT_BYTES, STEP_BYTES = 8 << 20, 32
 
 
 class Call(NamedTuple):
@@ -47,7 +48,7 @@ def helper(name, ranks):
     def call(*buffers):
         return jax_ext.Launch(args=buffers, outputs=buffers[-1], grid=8, block=512)
 
-    return thread_ranks.lower(call, ranks, *[np.zeros(1, np.uint8)] * 4)
+    return thread_ranks.lower(call, ranks, *[np.zeros(1, np.uint16)] * 4)
 
 
 class Workload:
@@ -56,21 +57,35 @@ class Workload:
     def __init__(self, rank, helpers):
         self.rank, self.helpers = rank, helpers
         self.progress = rank.put(np.zeros(3, np.uint32))
-        self.steps = rank.allocate(24 * PROGRAMS * STEPS * PLACES)
-        self.used = 0
+        self.steps = rank.allocate(STEP_BYTES * PROGRAMS * STEPS * PLACES)
+        self.used, self.images = 0, {}
 
     def program(self, calls, seed, base):
-        rank, (fill, check), steps, rows = self.rank, self.helpers, [], []
+        steps, descriptions = [], b""
         for at, call in enumerate(calls):
-            rows.append([call.pattern, call.element, rank.index, rank.size, call.count, seed + at])
             # Inputs and results trade places, so a buffer is reused at once.
             x, y = (base + SLOT_BYTES * ((at + side) % 2) for side in (0, 1))
-            y = x if call.pattern == 0 else y
-            buffers = [self.steps + 24 * (self.used + at), self.progress, x, y, y]
-            steps += [(fill, buffers), (call.attributes, [x, y]), (check, buffers)]
-        rank.write(self.steps + 24 * self.used, np.int32(rows))
+            describe = self._recorded if isinstance(call, Recording) else self._computed
+            (fill, check), description, buffers = describe(call, seed + at, x, y)
+            step = self.steps + STEP_BYTES * (self.used + at)
+            around = [step, self.progress, x, buffers[-1], buffers[-1]]
+            steps += [(fill, around), (call.attributes, buffers), (check, around)]
+            descriptions += description.ljust(STEP_BYTES)
+        self.rank.write(self.steps + STEP_BYTES * self.used, np.frombuffer(descriptions, np.uint8))
         self.used += len(calls)
-        return rank.program(steps)
+        return self.rank.program(steps)
+
+    def _computed(self, call, seed, x, y):
+        step = [call.pattern, call.element, self.rank.index, self.rank.size, call.count, seed]
+        return self.helpers[:2], np.int32(step).tobytes(), [x, x if call.pattern == 0 else y]
+
+    def _recorded(self, call, seed, memory, _):
+        images = call.images[self.rank.index]
+        if id(call) not in self.images:
+            self.images[id(call)] = self.rank.put(images)
+        fields = [images.shape[-1], *call.bounds, seed, self.rank.index]
+        description = np.uint64(self.images[id(call)]).tobytes() + np.uint32(fields).tobytes()
+        return self.helpers[2:], description, [memory + 2 * at for at in call.places]
 
     def begin_round(self, number):
         cuda("cuMemsetD32Async", self.progress, number, 1, self.rank.stream)
@@ -81,7 +96,7 @@ class Workload:
 
 
 def helpers(ranks):
-    return [helper(name, ranks) for name in ("fill", "check")]
+    return [helper(name, ranks) for name in ("fill", "check", "fill_recorded", "check_recorded")]
 
 
 def mixed_calls(ranks):
@@ -93,7 +108,7 @@ def mixed_calls(ranks):
 
 
 def stress(ranks, total=100_000):
-    calls, kernels = mixed_calls(ranks), helpers(ranks)
+    calls, kernels = [*mixed_calls(ranks), *fused_recordings(ranks)], helpers(ranks)
     script = random.Random(ranks)
     sequences = [script.choices(calls, k=STEPS) for _ in range(PROGRAMS)]
 

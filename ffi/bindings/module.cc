@@ -1,5 +1,5 @@
 #include "ffi/bindings/bindings.h"
-#include "ffi/kernels/collectives/mailbox_layout.h"
+#include "ffi/kernels/collectives/workspace_layout.h"
 #include "ffi/runtime/kernel_call.h"
 #include "ffi/runtime/nccl.h"
 #include "ffi/runtime/timeout.h"
@@ -40,6 +40,7 @@ NB_MODULE(_native, module) {
   module.attr("TEAM_HEADER_BYTES") = sizeof(TeamHeader);
   module.attr("MAILBOX_BLOCKS") = detail::kMailboxBlocks;
   module.attr("INBOX_PACKETS") = detail::kInboxPackets;
+  module.attr("PROGRESS_SLOTS") = detail::kProgressSlots;
   module.attr("OLDEST_NCCL") = nccl::kLayoutVersion;
   module.attr("STATE") = Bundle(GpuStateType());
   module.attr("LAUNCH") = Bundle({{"instantiate", JaxExtInstantiate},

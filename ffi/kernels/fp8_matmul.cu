@@ -22,12 +22,7 @@ constexpr int kConsumers = Ring<Config>::kConsumers;
 constexpr int kBlock = 128;  // The elements along K, and the weights along N, that share a scale.
 constexpr int kPartColumns = TILE_N < kBlock ? TILE_N : kBlock, kParts = TILE_N / kPartColumns;
 
-struct Storage {
-  Stage stages[STAGES];
-  WarpStaging staging[4 * kConsumers];
-  Ring<Config>::Barriers barriers;
-  Dispatcher<Config> dispatcher;
-};
+using Storage = ProductStorage<Config, Dispatcher<Config>>;
 static_assert(sizeof(Storage) == SHARED_BYTES);
 
 struct Problem {
@@ -125,9 +120,9 @@ __device__ __forceinline__ void multiply(Accumulator<TILE_N>& sum, Consumer<Conf
 __device__ __forceinline__ void consume(Storage& storage, const Problem& problem, int warp,
                                         const float* x_scales, const float* weight_scales,
                                         const TensorMap& out_map, Matrix<OUT> out) {
-  Consumer<Config> consumer({storage.stages, storage.barriers}, warp / 4);
+  Consumer<Config> consumer(storage.ring(), warp / 4);
   WarpOutput<OUT, TILE_N> output(storage.staging[warp]);
-  for (Segment work; (work = storage.dispatcher.next(consumer)).rows != kFinished;) {
+  for (Segment work; (work = storage.control.next(consumer)).rows != kFinished;) {
     const Share share(work);
     if (work.group == kNoGroup) {
       consumer.leave_stage();
@@ -161,7 +156,7 @@ extern "C" __global__ void __launch_bounds__(128 * (kConsumers + 1), 1)
                        const Problem problem) {
   Storage& storage = dynamic_shared<Storage>();
   auto prepare = [&] {
-    storage.dispatcher.init();
+    storage.control.init();
     tma_prefetch(x), tma_prefetch(weights), tma_prefetch(out_map);
   };
   auto steps_of = [&](Segment work) { return work.group == kNoGroup ? 0 : problem.steps; };
@@ -174,8 +169,8 @@ extern "C" __global__ void __launch_bounds__(128 * (kConsumers + 1), 1)
   take_roles<Config>(
       storage.barriers, prepare,
       [&](int warp) JAX_EXT_INLINE {
-        storage.dispatcher.assist(warp, {storage.stages, storage.barriers},
-                                  problem.strips.tiles<GROUPED>(table), steps_of, load);
+        storage.control.assist(warp, storage.ring(), problem.strips.tiles<GROUPED>(table), steps_of,
+                               load);
       },
       [&](int warp) JAX_EXT_INLINE {
         consume(storage, problem, warp, x_scales, weight_scales, out_map, {out, problem.columns});

@@ -3,6 +3,7 @@
 //
 // It computes the result's transpose. The rows then lie along wgmma's N, which can vary, where its
 // M is always 64. So a tile costs only what its rows need.
+#include "gemm/as_constant.cuh"
 #include "gemm/config.cuh"
 #include "gemm/dispatcher.cuh"
 #include "gemm/transposed_epilogue.cuh"

@@ -1,5 +1,6 @@
 // For each group, its rows of a, transposed, times its rows of b: the gradient of the weights.
 // Its constants come from jax_ext/_ops/products/outer_kernel.py.
+#include "gemm/as_constant.cuh"
 #include "gemm/config.cuh"
 #include "gemm/dispatcher.cuh"
 #include "gemm/epilogue.cuh"
@@ -14,12 +15,7 @@ using Stage = Ring<Config>::Stage;
 
 constexpr int kConsumers = Ring<Config>::kConsumers;
 
-struct Storage {
-  Stage stages[STAGES];
-  WarpStaging staging[4 * kConsumers];
-  Ring<Config>::Barriers barriers;
-  Dispatcher<Config> dispatcher;
-};
+using Storage = ProductStorage<Config, Dispatcher<Config>>;
 static_assert(sizeof(Storage) == SHARED_BYTES);
 
 struct Problem {
@@ -51,8 +47,8 @@ __device__ __forceinline__ void clear_rows(Stage& stage, int warpgroup, int firs
 
 __device__ __forceinline__ void consume(Storage& storage, const Problem& problem,
                                         const TensorMap& out, int warp) {
-  using Output = WarpOutput<OUT, TILE_N>;
-  Consumer<Config> consumer({storage.stages, storage.barriers}, warp / 4);
+  using Output = WarpOutput<IN, TILE_N>;
+  Consumer<Config> consumer(storage.ring(), warp / 4);
   Output output(storage.staging[warp]);
   Accumulator<TILE_N> sum;
 
@@ -63,13 +59,8 @@ __device__ __forceinline__ void consume(Storage& storage, const Problem& problem
     if (chunk == 0) tile = problem.corner(unstored.tile);
     output.store_chunk(chunk, out, unstored.group, tile.row + warp * kWarpRows, tile.column);
   };
-  auto store_all = [&] {
-#pragma unroll
-    for (int chunk = 0; chunk < Output::kChunks; ++chunk) store_chunk(chunk);
-  };
 
-  constexpr bool kStoreDuringNextTile = sizeof(OUT) == 2;
-  for (Segment work; (work = storage.dispatcher.next(consumer)).rows != kFinished;) {
+  for (Segment work; (work = storage.control.next(consumer)).rows != kFinished;) {
     auto start = [&](Stage& stage, int step) JAX_EXT_INLINE {
       const int rows = min(work.rows - step * kPanel, kPanel), slices = max(1, (rows + 15) >> 4);
       if (rows < 16 * slices) clear_rows(stage, warp / 4, rows, 16 * slices);
@@ -77,14 +68,13 @@ __device__ __forceinline__ void consume(Storage& storage, const Problem& problem
         consumer.start_product<count.value>(sum, stage, step > 0);
       });
     };
-    consumer.multiply<kStoreDuringNextTile ? Output::kChunks : 0>(sum, steps_of(work), start,
-                                                                  store_chunk);
+    consumer.multiply<Output::kChunks>(sum, steps_of(work), start, store_chunk);
     output.take(sum);
     unstored = work;
-    if constexpr (!kStoreDuringNextTile) store_all();
   }
   consumer.leave_stage();
-  if constexpr (kStoreDuringNextTile) store_all();
+#pragma unroll
+  for (int chunk = 0; chunk < Output::kChunks; ++chunk) store_chunk(chunk);
   finish_stores();
 }
 
@@ -94,7 +84,7 @@ extern "C" __global__ void __launch_bounds__(128 * (kConsumers + 1), 1)
                          const Problem problem) {
   Storage& storage = dynamic_shared<Storage>();
   auto prepare = [&] {
-    storage.dispatcher.init();
+    storage.control.init();
     tma_prefetch(a), tma_prefetch(b), tma_prefetch(out);
   };
   auto load = [&](Segment work) {
@@ -106,9 +96,8 @@ extern "C" __global__ void __launch_bounds__(128 * (kConsumers + 1), 1)
   take_roles<Config>(
       storage.barriers, prepare,
       [&](int warp) JAX_EXT_INLINE {
-        storage.dispatcher.assist(
-            warp, {storage.stages, storage.barriers},
-            ClaimedTiles<WholeGroups>{{}, table, problem.segments},
+        storage.control.assist(
+            warp, storage.ring(), ClaimedTiles<WholeGroups>{{}, table, problem.segments},
             [](Segment work) { return steps_of(work); }, load);
       },
       [&](int warp) JAX_EXT_INLINE { consume(storage, problem, out, warp); });

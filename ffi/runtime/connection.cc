@@ -1,6 +1,6 @@
 #include "ffi/runtime/connection.h"
 
-#include "ffi/kernels/collectives/mailbox_layout.h"
+#include "ffi/kernels/collectives/workspace_layout.h"
 
 namespace jax_ext {
 namespace {
@@ -8,7 +8,8 @@ namespace {
 using cuda::driver;
 
 size_t WorkspaceBytes(const Group& group) {
-  return detail::kBarrierBytes + detail::MailboxBytes(group.properties.ranks);
+  return detail::kBarrierBytes + detail::MailboxBytes(group.properties.ranks) +
+         sizeof(detail::ProgressCounters);
 }
 
 }  // namespace
@@ -88,6 +89,7 @@ void Connection::CreateDeviceComm(int version) {
 
 void Connection::AddMetadata(int version, Metadata metadata) {
   metadata.header.call = metadata.header.timeout_ns = 0;
+  metadata.header.fault_note = nullptr;
   std::string_view bytes(reinterpret_cast<char*>(&metadata), offsetof(Metadata, hash));
   metadata.hash = std::hash<std::string_view>()(bytes);
   metadata_[version] = metadata;

@@ -25,6 +25,7 @@ DeviceRoute::DeviceRoute(Device& device, Group& group, const HeapIndex& heap_ind
       heap_index_(heap_index),
       rank_(group.properties.rank),
       size_(group.properties.ranks),
+      faults_(device),
       tables_(TableBackend()),
       stream_(stream) {}
 
@@ -101,6 +102,7 @@ void DeviceRoute::Initialize(const KernelCall& call, Buffers buffers, const Capt
   // This fails on all ranks alike, so the group can go on.
   device_.CheckAllBlocksResident(call.Load(device_), call.shape);
   Select(call.collective->fingerprint, call.collective->nccl_version);
+  faults_.Remember(fingerprint_, call.name);
   Join(capture, run, stream, [&] { ShareBuffers(call, buffers); });
 }
 
@@ -209,6 +211,7 @@ void DeviceRoute::Launch(const KernelCall& call, Buffers buffers, Capture* captu
   if (!metadata) Fail("it was launched without being initialized");
   metadata->header.call = fingerprint_;
   metadata->header.timeout_ns = Timeout().count() * 1e9;
+  metadata->header.fault_note = faults_.note();
   if (capture) *capture = {this, metadata->hash};
   launched_ = metadata;
   call.Launch(device_, buffers, stream, this);

@@ -5,6 +5,7 @@
 
 #include "ffi/runtime/capture.h"
 #include "ffi/runtime/connection.h"
+#include "ffi/runtime/fault_reporter.h"
 #include "ffi/runtime/heap_index.h"
 #include "ffi/runtime/kernel_call.h"
 #include "ffi/runtime/peer_tables.h"
@@ -60,7 +61,8 @@ class DeviceRoute final : private Peers {
   const HeapIndex& heap_index_;
   const int rank_, size_;
 
-  // Graphs refer to the tables, so these outlast a connection.
+  // Graphs refer to these, so they outlast a connection.
+  FaultReporter faults_;
   std::deque<Memory> table_chunks_;
   PeerTables tables_;
   std::optional<Connection> connection_;

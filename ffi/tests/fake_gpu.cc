@@ -121,6 +121,8 @@ int cuLaunchKernelEx(const cuda::LaunchConfig*, void* function, void**, void**) 
 }
 int cuMemAlloc_v2(void** address, size_t size) { return Allocate(address, size); }
 int cuMemFree_v2(void* address) { return Free(address); }
+int cuMemAllocHost_v2(void** address, size_t size) { return Allocate(address, size); }
+int cuMemFreeHost(void* address) { return Free(address); }
 int cuMemsetD8Async(void* address, unsigned char value, size_t, Stream) {
   return Give(static_cast<unsigned char*>(address), value);
 }

@@ -19,7 +19,7 @@ void EncodeAddress(const TensorMapFields&, void* address, void* descriptor) {
 }
 
 struct FakePeers : Peers {
-  TeamHeader header[4] = {{1, 3, 7, 0, 99, nullptr, 0}};
+  TeamHeader header[4] = {{1, 3, 7, 0, 99, nullptr, 0, nullptr}};
 
   std::span<const std::byte> Metadata() const override { return std::as_bytes(std::span(header)); }
   // A table lies just after its key, and that of a map one byte further.
@@ -62,7 +62,7 @@ void CollectiveParametersGoInAnyPosition() {
   words[8] = 5;
   PackedParameters packed = Pack(words, &peers);
   CHECK(As<void*>(packed[0].data()) == memory + 64 + 1);
-  CHECK(packed[2].size() == 40 && As<TeamHeader>(packed[2].data()).timeout_ns == 99);
+  CHECK(packed[2].size() == 48 && As<TeamHeader>(packed[2].data()).timeout_ns == 99);
   CHECK(As<void*>(packed[3].data()) == memory + 1);
   CHECK(As<void*>(packed[4].data()) == memory + 64 + 16 + 2);
   CHECK(FailsWith("ncclDevComm is larger", [&] { Pack({3, 161}, &peers); }));

@@ -28,6 +28,20 @@ void EveryTileComesOnce() {
   }
 }
 
+void ARankFindsItsTilesInOrder() {
+  std::mt19937 random(0);
+  auto up_to = [&](int most) { return int(random() % most) + 1; };
+  for (int trial = 0; trial < 500; ++trial) {
+    const int ranks = up_to(8), rows = ranks * up_to(6);
+    const InterleavedSchedule schedule{{1, rows, up_to(9), up_to(rows)}, ranks};
+    std::vector<int> seen(ranks);
+    for (int i = 0; i < schedule.stacked.count(); ++i) {
+      const int rank = schedule[i].batch;
+      CHECK(schedule.index_of(rank, seen.at(rank)++) == i);
+    }
+  }
+}
+
 void AWaveIsASquare() {
   const BandedSchedule schedule{1, 32, 32, 8};
   for (int wave = 0; wave < 16; ++wave) {
@@ -94,6 +108,7 @@ void ALastWaveInPartsCoversTheRest() {
 
 int main() {
   EveryTileComesOnce();
+  ARankFindsItsTilesInOrder();
   AWaveIsASquare();
   SplitsCoverTheSteps();
   StripsCoverAGroup();

@@ -3,10 +3,9 @@
 #pragma once
 
 #include "jax_ext/detail/team.cuh"
-#include "mailbox_layout.h"
+#include "packets.cuh"
 
 using jax_ext::detail::BasicTeam;
-using jax_ext::detail::Packet;
 
 // A chunk is what one rank sends to one other. A kernel's `packets` counts those of a chunk.
 constexpr int kLanes = PERMUTES ? 1 : RANKS;
@@ -18,25 +17,6 @@ struct Routes {
   __device__ int to(int lane, int rank) const { return PERMUTES ? destinations[rank] : lane; }
   __device__ int from(int lane, int rank) const { return PERMUTES ? sources[rank] : lane; }
 };
-
-// Predicated, not branched around, so that a thread's loads are all in flight before the first use.
-__device__ __forceinline__ Packet load_if(bool wanted, const Packet* address) {
-  Packet packet{};
-  asm volatile(
-      "{ .reg .pred p; setp.ne.b32 p, %3, 0;\n"
-      "  @p ld.global.L1::no_allocate.v2.u64 {%0, %1}, [%2]; }"
-      : "+l"(packet.low), "+l"(packet.high)
-      : "l"(address), "r"(int(wanted))
-      : "memory");
-  return packet;
-}
-
-__device__ __forceinline__ void store_if(bool wanted, Packet* address, Packet packet) {
-  asm volatile("{ .reg .pred p; setp.ne.b32 p, %3, 0; @p st.global.v2.u64 [%0], {%1, %2}; }"
-               :
-               : "l"(address), "l"(packet.low), "l"(packet.high), "r"(int(wanted))
-               : "memory");
-}
 
 // An all-reduce's array may end in a packet of only TAIL_BYTES. It moves two bytes at a time:
 // NVRTC 13.0 compiles "the low byte of a 16-bit float" as a conversion of its value.

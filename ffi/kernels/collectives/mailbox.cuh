@@ -9,7 +9,7 @@
 #pragma once
 
 #include "jax_ext/detail/team.cuh"
-#include "mailbox_layout.h"
+#include "workspace_layout.h"
 
 namespace jax_ext::detail {
 

@@ -1,7 +1,7 @@
 // Reduces elements of type T in 32 bits, and always in rank order.
 #pragma once
 
-#include "mailbox_layout.h"
+#include "workspace_layout.h"
 
 enum { kSum, kMax, kMin };
 

@@ -4,7 +4,7 @@
 #pragma once
 
 #include "groups.h"
-#include "mainloop.cuh"
+#include "roles.cuh"
 
 namespace jax_ext::gemm {
 

@@ -2,6 +2,7 @@
 // bytes wide, so warps never wait for each other.
 #pragma once
 
+#include "mainloop.cuh"
 #include "staging.cuh"
 
 namespace jax_ext::gemm {
@@ -9,6 +10,17 @@ namespace jax_ext::gemm {
 // Two chunks, so that one is filled while TMA reads the other.
 struct alignas(1024) WarpStaging {
   unsigned char chunks[2][kWarpRows][128];
+};
+
+// The shared memory of a product that stores this way. `Control` is whatever else it keeps there.
+template <typename Config, typename Control>
+struct ProductStorage {
+  __device__ __forceinline__ Ring<Config> ring() { return {stages, barriers}; }
+
+  typename Ring<Config>::Stage stages[Config::kStages];
+  WarpStaging staging[4 * Ring<Config>::kConsumers];
+  typename Ring<Config>::Barriers barriers;
+  Control control;
 };
 
 template <typename Out, int kTileN>

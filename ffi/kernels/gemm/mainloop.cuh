@@ -33,9 +33,8 @@ template <typename Config>
 struct Seat {
   static constexpr int kRows = Config::kClusterM, kColumns = Config::kClusterN;
 
-  __device__ __forceinline__ Seat()
-      : row(cluster_rank() % unsigned(kRows)),
-        column(cluster_rank() / unsigned(kRows) % kColumns) {}
+  __device__ __forceinline__ explicit Seat(unsigned rank = cluster_rank())
+      : row(rank % kRows), column(rank / kRows % kColumns) {}
 
   __device__ __forceinline__ uint16_t column_mask() const {
     return ((1 << kRows) - 1) << column * kRows;
@@ -203,11 +202,11 @@ class Consumer {
   }
 
   // Sets `sum` to the product over the next `steps` stages, at least one. `start(stage, step)`
-  // calls `start_product` once. `errand(0)` to `errand(kErrands - 1)` run while the first steps
-  // keep the tensor cores busy; unless `kUnroll`, from one copy of its code.
+  // calls `start_product` once. `errand(0)` to `errand(kErrands - 1)` run `gap` steps apart, while
+  // those keep the tensor cores busy; unless `kUnroll`, from one copy of its code.
   template <int kErrands, bool kUnroll = true, int kN, typename Start, typename Errand>
   __device__ __forceinline__ void multiply(Accumulator<kN>& sum, int steps, Start start,
-                                           Errand errand) {
+                                           Errand errand, int gap = 1) {
     int newest;
     auto start_step = [&](int step) JAX_EXT_INLINE {
       newest = await_stage();
@@ -226,11 +225,15 @@ class Consumer {
     start_step(0);
 #pragma unroll(kUnroll ? 8 : 1)
     for (int i = 0; i < kErrands; ++i) {
-      if (i > 0 && i < steps) next_step(i);
+#pragma unroll 1
+      for (int later = 1; i > 0 && later <= gap && (i - 1) * gap + later < steps; ++later) {
+        next_step((i - 1) * gap + later);
+      }
       errand(i);
     }
 #pragma unroll 1
-    for (int step = kErrands > 1 ? kErrands : 1; step < steps; ++step) next_step(step);
+    for (int step = kErrands > 1 ? (kErrands - 1) * gap + 1 : 1; step < steps; ++step)
+      next_step(step);
     wgmma_wait<0>(sum);
     release(newest);
   }
@@ -250,56 +253,5 @@ class Consumer {
   Ring<Config> ring_;
   int warpgroup_;
 };
-
-// The body of a kernel of kConsumers + 1 warpgroups. One thread calls `prepare()` before the rest
-// start. The last warpgroup's warps then call `assist(0 to 3)`, and the others `consume(warp)`.
-template <typename Config, typename Prepare, typename Assist, typename Consume>
-__device__ __forceinline__ void take_roles(typename Ring<Config>::Barriers& barriers,
-                                           Prepare prepare, Assist assist, Consume consume) {
-  constexpr int kConsumers = Ring<Config>::kConsumers;
-  // The shuffle tells the compiler that the value is uniform, which keeps it out of vector code.
-  const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
-
-  if (threadIdx.x < Config::kStages) barriers.init(threadIdx.x);
-  if (threadIdx.x == 32) prepare();
-  if constexpr (Ring<Config>::kPartners > 1) {
-    cluster_sync_relaxed();
-  } else {
-    __syncthreads();
-  }
-
-  // Three warpgroups get 168 registers a thread; the consumers need the producer's spare ones.
-  if (warp >= 4 * kConsumers) {
-    if constexpr (kConsumers == 2) shrink_registers<40>();
-    assist(warp - 4 * kConsumers);
-  } else {
-    if constexpr (kConsumers == 2) grow_registers<232>();
-    consume(warp);
-  }
-}
-
-template <int kValue>
-struct Constant {
-  static constexpr int value = kValue;
-};
-
-// Calls `use(Constant<value>())`, for a value from kLeast to kMost.
-template <int kLeast, int kMost, typename Use>
-__device__ __forceinline__ void as_constant(int value, Use use) {
-  constexpr int kMiddle = (kLeast + kMost) / 2;
-  if constexpr (kLeast == kMost) {
-    use(Constant<kLeast>());
-  } else if (value > kMiddle) {
-    as_constant<kMiddle + 1, kMost>(value, use);
-  } else {
-    as_constant<kLeast, kMiddle>(value, use);
-  }
-}
-
-// A barrier for `kThreads` consumer threads. Those that meet at once need different `id`s, from 1.
-template <int kThreads>
-__device__ __forceinline__ void sync_consumers(int id) {
-  asm volatile("bar.sync %0, %1;" ::"r"(id), "n"(kThreads) : "memory");
-}
 
 }  // namespace jax_ext::gemm

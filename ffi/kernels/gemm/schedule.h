@@ -24,6 +24,32 @@ struct BandedSchedule {
   }
 };
 
+// One matrix for each rank, stacked so that they take turns by row of tiles. A wave of a
+// BandedSchedule then has tiles for many ranks, and each rank's tiles come at an even pace.
+struct InterleavedSchedule {
+  BandedSchedule stacked;  // One batch, with the rows of all ranks.
+  int ranks;
+
+  // Its batch is the rank.
+  constexpr Tile operator[](unsigned index) const {
+    const Tile tile = stacked[index];
+    return {tile.row % ranks, tile.row / ranks, tile.column};
+  }
+
+  // The index of a rank's `nth` tile.
+  constexpr int index_of(int rank, unsigned nth) const {
+    const unsigned columns = stacked.columns, band = stacked.band;
+    // A band has whole rows of the rank's tiles, so row `nth / columns` lies in the right one.
+    const unsigned top = (nth / columns * ranks + rank) / band * band;
+    const unsigned height = stacked.rows - top < band ? stacked.rows - top : band;
+    const unsigned above = (top + ranks - 1 - rank) / ranks;
+    const unsigned within = (top + height + ranks - 1 - rank) / ranks - above;
+    const unsigned in_band = nth - above * columns;
+    const unsigned row = (above + in_band % within) * ranks + rank;
+    return top * columns + in_band / within * height + row - top;
+  }
+};
+
 struct StepRange {
   int first, count;
 };

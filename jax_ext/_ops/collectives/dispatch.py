@@ -26,6 +26,14 @@ def leave_to_lax(name: str, reason: str) -> None:
         _routes.report_fallback(f"jax_ext.{name}", reason)
 
 
+def team_along(name: str, axis_name: Hashable, groups: Groups) -> Team | None:
+    """None unless all the axes are the mesh's."""
+    axes, local = split_axes(axis_name)
+    if axes and local:
+        leave_to_lax(name, f"axis_name mixes the mesh's axes with {local}")
+    return Team(axes, axis_index_groups=groups) if axes and not local else None
+
+
 def over_leaves(
     x: Any,
     name: str,
@@ -36,13 +44,9 @@ def over_leaves(
     ours: Callable[[jax.Array, Collective], jax.Array],
     with_lax: Callable[[Any], Any],
 ) -> Any:
-    axes, local = split_axes(axis_name)
-    if not axes:
+    if not (team := team_along(name, axis_name, groups)):
         return with_lax(x)
-    if local:
-        leave_to_lax(name, f"axis_name mixes the mesh's axes with {local}")
-        return with_lax(x)
-    collective = Collective(name, pattern, Team(axes, axis_index_groups=groups), tuning.current())
+    collective = Collective(name, pattern, team, tuning.current())
 
     def apply(leaf: Any) -> Any:
         array = jnp.asarray(leaf)

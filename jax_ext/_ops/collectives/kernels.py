@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_ext import _device, _native, _routes, _types
+from jax_ext import _native, _routes, _types
 from jax_ext._buffer import Buffer
 from jax_ext._collective import Shared, Team
 from jax_ext._compiler.headers import KERNELS
@@ -48,29 +48,17 @@ class Collective:
     def __repr__(self) -> str:
         return f"{self.name}({self.team}{f', {self.pairs}' if self.pairs else ''})"
 
-    @property
-    def reduces(self) -> bool:
-        return self.pattern in (Pattern.ALL_REDUCE, Pattern.REDUCE_SCATTER)
-
-    @property
-    def scatters(self) -> bool:
-        return self.pattern in (Pattern.REDUCE_SCATTER, Pattern.ALL_TO_ALL)
-
-    @property
-    def gathers(self) -> bool:
-        return self.pattern in (Pattern.ALL_GATHER, Pattern.ALL_TO_ALL)
-
     def result_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
-        return (self.team.size,) * self.gathers + shape[self.scatters :]
+        return (self.team.size,) * self.pattern.gathers + shape[self.pattern.scatters :]
 
 
 def why_unsupported(x: jax.Array, collective: Collective) -> str | None:
-    if collective.reduces and x.dtype.name not in _REDUCED:
+    if collective.pattern.reduces and x.dtype.name not in _REDUCED:
         return f"the kernel reduces {', '.join(_REDUCED)}, not {x.dtype}"
-    if collective.team.size > _native.MAX_RANKS:
-        return f"the kernel takes groups of up to {_native.MAX_RANKS}, not {collective.team.size}"
     if _types.is_partitioned(jax.typeof(x)):
         return "an Explicit mesh axis splits the operand"
+    if collective.team.size > _native.MAX_RANKS:
+        return f"the kernel takes groups of up to {_native.MAX_RANKS}, not {collective.team.size}"
     return _routes.why_not_hopper()
 
 
@@ -78,7 +66,7 @@ def run(x: jax.Array, collective: Collective) -> jax.Array:
     if collective.pattern == Pattern.ALL_REDUCE:
         return _launch(x, collective)
     # Each chunk must start on a packet. XLA fuses the padding with the operations around it.
-    chunks, shape = x.shape[: collective.scatters], x.shape[collective.scatters :]
+    chunks, shape = x.shape[: collective.pattern.scatters], x.shape[collective.pattern.scatters :]
     count = math.prod(shape)
     per_packet = 8 * PACKET_BYTES // Buffer(8, x.dtype).nbytes
     rows = x.reshape(*chunks, count)
@@ -88,10 +76,16 @@ def run(x: jax.Array, collective: Collective) -> jax.Array:
 
 def _launch(x: jax.Array, collective: Collective) -> jax.Array:
     ranks = collective.team.size
-    packets = -(-Buffer(x.shape[collective.scatters :], x.dtype).nbytes // PACKET_BYTES)
-    blocks = _device.multiprocessor_count()
-    chosen = schedule(collective.pattern, ranks, packets, collective.tuning, blocks)
-    file = "push" if chosen.pushes else "direct_reduce" if collective.reduces else "direct_copy"
+    packets = -(-Buffer(x.shape[collective.pattern.scatters :], x.dtype).nbytes // PACKET_BYTES)
+    tuning = collective.tuning
+    chosen = schedule(collective.pattern, ranks, packets, tuning, tuning.multiprocessors)
+    file = (
+        "push"
+        if chosen.pushes
+        else "direct_reduce"
+        if collective.pattern.reduces
+        else "direct_copy"
+    )
     return _kernel(file, f"jax_ext_{collective.name}")(x, collective=collective, chosen=chosen)
 
 
@@ -116,16 +110,16 @@ def _describe(x: Buffer, *, collective: Collective, chosen: Schedule) -> Launch:
     if chosen.pushes:
         block_packets = -(-packets // chosen.blocks)
         args = [team, x, y, whole, packets, block_packets, packed_routes]
-        shared_memory = collective.reduces * team.size * block_packets * PACKET_BYTES
-    elif collective.reduces:
+        shared_memory = collective.pattern.reduces * team.size * block_packets * PACKET_BYTES
+    elif collective.pattern.reduces:
         args = [team, Shared(x, symmetric=collective.tuning.symmetric), y, whole, packets]
     else:
         args = [team, x, Shared(y), packets, packed_routes]
 
-    element = x.dtype if collective.reduces else np.dtype(np.uint8)
+    element = x.dtype if collective.pattern.reduces else np.dtype(np.uint8)
     is_float = jnp.issubdtype(element, np.floating)
-    wide = _accumulator(element, collective.operation) if collective.reduces else element
-    chunk_bytes = x.nbytes // (team.size if collective.scatters else 1)
+    wide = _accumulator(element, collective.operation)
+    chunk_bytes = x.nbytes // (team.size if collective.pattern.scatters else 1)
     return BuiltinCollective(
         args=args,
         outputs=y,
@@ -133,18 +127,8 @@ def _describe(x: Buffer, *, collective: Collective, chosen: Schedule) -> Launch:
         block=chosen.threads,
         shared_memory=shared_memory,
         constants={
-            "RANKS": team.size,
-            "THREADS": THREADS,
-            "ITEMS": chosen.items,
-            "TAIL_BYTES": x.nbytes % PACKET_BYTES,
-            "SCATTERS": collective.scatters or chosen.shares_result,
-            "REDUCES": collective.reduces,
-            "SHARES_RESULT": chosen.shares_result,
-            "PERMUTES": collective.pattern == Pattern.PERMUTE,
-            "OPERATION": list(_NCCL_OPERATIONS).index(collective.operation),
-            "IS_FLOAT": is_float,
-            "T": element,
-            "Wide": wide,
+            **reduction_constants(team, element, collective.operation),
+            **exchange_constants(chosen, collective.pattern, x.nbytes % PACKET_BYTES),
         },
         starts_early=chosen.pushes,
         host_call=(
@@ -158,8 +142,34 @@ def _describe(x: Buffer, *, collective: Collective, chosen: Schedule) -> Launch:
     )
 
 
+def reduction_constants(team: Team, dtype: np.dtype, operation: str = "sum") -> dict[str, object]:
+    """For reduction.cuh."""
+    return {
+        "RANKS": team.size,
+        "OPERATION": list(_NCCL_OPERATIONS).index(operation),
+        "IS_FLOAT": jnp.issubdtype(dtype, np.floating),
+        "T": dtype,
+        "Wide": _accumulator(dtype, operation),
+    }
+
+
+def exchange_constants(
+    chosen: Schedule, pattern: Pattern, tail_bytes: int = 0
+) -> dict[str, object]:
+    """For exchange.cuh and push.cuh."""
+    return {
+        "THREADS": THREADS,
+        "ITEMS": chosen.items,
+        "TAIL_BYTES": tail_bytes,
+        "SCATTERS": pattern.scatters or chosen.shares_result,
+        "REDUCES": pattern.reduces,
+        "SHARES_RESULT": chosen.shares_result,
+        "PERMUTES": pattern == Pattern.PERMUTE,
+    }
+
+
 def _accumulator(dtype: np.dtype, operation: str) -> np.dtype:
     if jnp.issubdtype(dtype, np.floating):
         return np.dtype(np.float32 if operation == "sum" else np.int32)
     # Signed sums use unsigned arithmetic, where overflow is defined to wrap.
-    return np.dtype(np.uint32) if operation == "sum" else dtype
+    return np.dtype(np.uint32) if operation == "sum" and dtype == np.int32 else dtype

@@ -36,7 +36,9 @@ def bind(x: jax.Array, collective: Collective, *, invariant: bool = False) -> ja
 
 @collective_p.def_abstract_eval
 def _result_type(x: ShapedArray, *, collective: Collective, invariant: bool) -> ShapedArray:
-    spec = (None,) * collective.gathers + tuple(x.sharding.spec.partitions)[collective.scatters :]
+    spec = (None,) * collective.pattern.gathers + tuple(x.sharding.spec.partitions)[
+        collective.pattern.scatters :
+    ]
     return x.update(
         shape=collective.result_shape(x.shape),
         sharding=x.sharding.update(spec=x.sharding.spec.update(partitions=spec)),
@@ -68,9 +70,11 @@ def _transpose(
         return [None]
     # An invariant result is one value, whose cotangent every rank has. Without check_vma, each
     # rank's copy of a sum has a cotangent of its own.
-    if invariant and (collective.gathers or x.aval.mat.varying):
+    if invariant and (collective.pattern.gathers or x.aval.mat.varying):
         whole = _types.varying_over(cotangent, x.aval.mat.varying)
-        return [whole[lax.axis_index(collective.team._axes)] if collective.gathers else whole]
+        return [
+            whole[lax.axis_index(collective.team._axes)] if collective.pattern.gathers else whole
+        ]
     changes: dict[str, Any] = {
         Pattern.ALL_GATHER: {"name": "psum_scatter", "pattern": Pattern.REDUCE_SCATTER},
         Pattern.REDUCE_SCATTER: {"name": "all_gather", "pattern": Pattern.ALL_GATHER},
@@ -90,16 +94,19 @@ def _batch(
 ) -> tuple[jax.Array, int | None]:
     collective.team._check_not_hidden_by(axis.name)
     (x,), (dim,) = operands, dims
-    if dim == 0 and collective.scatters:
+    if dim == 0 and collective.pattern.scatters:
         x, dim = jnp.swapaxes(x, 0, 1), 1
     result = collective_p.bind(x, collective=collective, invariant=invariant)
-    return result, None if dim is None else dim - collective.scatters + collective.gathers
+    return (
+        result,
+        None if dim is None else dim - collective.pattern.scatters + collective.pattern.gathers,
+    )
 
 
 def _with_lax(x: jax.Array, *, collective: Collective, invariant: bool) -> jax.Array:
     axes, groups = collective.team._axes, collective.team._index_groups
     # Widened as the kernels do, so that every route rounds alike.
-    widens = collective.reduces and x.dtype.name in ("bfloat16", "float16")
+    widens = collective.pattern.reduces and x.dtype.name in ("bfloat16", "float16")
     y = x.astype(np.float32) if widens else x
     match collective.pattern:
         case _ if x.size == 0:

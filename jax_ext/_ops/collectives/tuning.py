@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from jax_ext import _native
+from jax_ext import _device, _native
 from jax_ext._buffer import integer
 
 PACKET_BYTES = 16
@@ -28,7 +28,14 @@ class Tuning:
     one_shot_bytes: int = _TRIP_BYTES
     # They hold twice what the link carries during a round trip.
     max_blocks: int = 32
+    max_multiprocessors: int | None = None
     symmetric: bool = False
+
+    @property
+    def multiprocessors(self) -> int:
+        """What a kernel may occupy."""
+        present = _device.multiprocessor_count()
+        return min(present, self.max_multiprocessors or present)
 
 
 _context = jax.make_user_context(Tuning())
@@ -44,6 +51,7 @@ def collective_tuning(
     push_bytes: int | None = None,
     one_shot_bytes: int | None = None,
     max_blocks: int | None = None,
+    max_multiprocessors: int | None = None,
     symmetric: bool | None = None,
 ) -> Iterator[None]:
     """Overrides how the built-in collectives that are traced inside it choose their algorithm.
@@ -55,16 +63,23 @@ def collective_tuning(
         a rank's link, and the message fits them. Otherwise it works on its peers' buffers directly.
       one_shot_bytes: A pushed all-reduce takes one trip, not two, if that sends at most this many
         more bytes.
-      max_blocks: The most thread blocks that a collective occupies.
+      max_blocks: The most thread blocks for an operation without a matrix product.
+      max_multiprocessors: The most that any of them occupies, `all_gather_matmul` and
+        `matmul_psum_scatter` too. At first, the whole GPU.
       symmetric: The reductions' operands are arrays of `jax_ext.symmetric`, which spares large ones
         a copy. `psum` and its like then need theirs donated.
     """
-    given = {"push_bytes": push_bytes, "one_shot_bytes": one_shot_bytes, "max_blocks": max_blocks}
+    given = {
+        "push_bytes": push_bytes,
+        "one_shot_bytes": one_shot_bytes,
+        "max_blocks": max_blocks,
+        "max_multiprocessors": max_multiprocessors,
+    }
     changes: dict[str, Any] = {
         name: integer(name, value) for name, value in given.items() if value is not None
     }
     for name, value in changes.items():
-        if value < (least := int(name == "max_blocks")):
+        if value < (least := int(name.startswith("max_"))):
             raise ValueError(f"{name} is {value}; use {least} or more")
     if not isinstance(symmetric, bool | None):
         raise TypeError(f"symmetric is {symmetric!r}; pass True, False or None")
@@ -82,6 +97,18 @@ class Pattern(enum.IntEnum):
     ALL_GATHER = 2
     ALL_TO_ALL = 3
     PERMUTE = 4
+
+    @property
+    def reduces(self) -> bool:
+        return self in (Pattern.ALL_REDUCE, Pattern.REDUCE_SCATTER)
+
+    @property
+    def scatters(self) -> bool:
+        return self in (Pattern.REDUCE_SCATTER, Pattern.ALL_TO_ALL)
+
+    @property
+    def gathers(self) -> bool:
+        return self in (Pattern.ALL_GATHER, Pattern.ALL_TO_ALL)
 
 
 class Schedule(NamedTuple):
@@ -121,13 +148,19 @@ def schedule(
 
 
 def _push(shares_result: bool, lanes: int, packets: int, most_blocks: int) -> Schedule | None:
-    """None if the packets fit neither the mailboxes nor the threads' registers."""
     blocks = min(
         -(-packets * lanes // _PUSHED_PER_BLOCK), packets, most_blocks, _native.MAILBOX_BLOCKS
     )
     block_packets = -(-packets // blocks)
     # A row of threads takes whole 128-byte lines.
-    row = min(-(-block_packets // 8), THREADS // lanes // 8) * 8
+    return push_in_blocks(shares_result, lanes, packets, block_packets, 8)
+
+
+def push_in_blocks(
+    shares_result: bool, lanes: int, packets: int, block_packets: int, row_multiple: int
+) -> Schedule | None:
+    """None if the packets fit neither the mailboxes nor the threads' registers."""
+    row = min(-(-block_packets // row_multiple), THREADS // lanes // row_multiple) * row_multiple
     items = -(-block_packets // row)
     if items > _PUSHED_PER_THREAD or block_packets * (1 + shares_result) > _native.INBOX_PACKETS:
         return None

@@ -16,7 +16,7 @@ from jax_ext._buffer import Buffer
 from jax_ext._compiler.headers import KERNELS
 from jax_ext._kernel import kernel
 from jax_ext._launch import Launch
-from jax_ext._ops.products.operands import check_arrays, int_struct
+from jax_ext._ops.products.operands import as_int32, int_struct
 
 type Groups = Sequence[jax.Array]
 
@@ -55,7 +55,7 @@ def checked(
 
 
 def _checked_groups(operation: str, sizes: Any, offset: Any, weights: str, held: int) -> Groups:
-    sizes = _int32(operation, "group_sizes", sizes)
+    sizes = as_int32(operation, "group_sizes", sizes)
     if sizes.ndim != 1:
         raise TypeError(
             f"{operation}'s group_sizes has shape {sizes.shape}, but must be a vector; "
@@ -68,21 +68,10 @@ def _checked_groups(operation: str, sizes: Any, offset: Any, weights: str, held:
         return [sizes]
     if sizes.size < held:
         raise TypeError(f"{counts}; with group_offset, list the sizes of all groups")
-    offset = _int32(operation, "group_offset", offset)
+    offset = as_int32(operation, "group_offset", offset)
     if offset.shape not in [(), (1,)]:
         raise TypeError(f"{operation}'s group_offset has shape {offset.shape}; pass one integer")
     return [sizes, offset.reshape(())]
-
-
-def _int32(operation: str, argument: str, value: Any) -> jax.Array:
-    check_arrays(operation, **{argument: value})
-    xp, array = (jnp, value) if isinstance(value, jax.Array) else (np, np.asarray(value))
-    if not jnp.issubdtype(array.dtype, np.integer):
-        raise TypeError(f"{operation}'s {argument} is {array.dtype}; pass integers")
-    if not np.can_cast(array.dtype, np.int32):
-        # Wrapping round would turn an excessive value into a plausible one.
-        array = xp.clip(array, max(np.iinfo(array.dtype).min, -(2**31)), 2**31 - 1)
-    return jnp.asarray(array.astype(np.int32))
 
 
 def with_lax(

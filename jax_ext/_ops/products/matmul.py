@@ -97,7 +97,7 @@ def _cotangent_of_a(cotangent: jax.Array, a: Any, b: jax.Array, *, form: Form) -
     return product(g, b, Form(False, not form.transpose_b, sum_batch, b.dtype, form.precision))
 
 
-def _cotangent_of_b(cotangent: jax.Array, a: jax.Array, b: Any, *, form: Form) -> jax.Array:
+def cotangent_of_b(cotangent: jax.Array, a: jax.Array, b: Any, *, form: Form) -> jax.Array:
     g, sum_batch = cotangent.astype(a.dtype), cotangent.ndim > b.aval.ndim
     if form.transpose_b:
         return product(g, a, Form(True, form.transpose_a, sum_batch, a.dtype, form.precision))
@@ -142,7 +142,7 @@ def _on_gpu(a: jax.Array, b: jax.Array, *, form: Form) -> jax.Array:
     return matmul_kernel.multiply(a, b, form)
 
 
-ad.defbilinear(matmul_p, _cotangent_of_a, _cotangent_of_b)
+ad.defbilinear(matmul_p, _cotangent_of_a, cotangent_of_b)
 batching.primitive_batchers[matmul_p] = _batch
 mlir.register_lowering(matmul_p, mlir.lower_fun(_with_lax, multiple_results=False))
 mlir.register_lowering(matmul_p, mlir.lower_fun(_on_gpu, multiple_results=False), platform="cuda")

@@ -13,6 +13,7 @@ from jax_ext._kernel import kernel
 from jax_ext._launch import Launch
 from jax_ext._ops.products.matmul_tiling import PANEL, Problem, Tiling, choose_tiling
 from jax_ext._ops.products.operands import (
+    DType,
     aligned,
     ceil_div,
     int_struct,
@@ -49,43 +50,70 @@ class Form(NamedTuple):
         return Problem(*self.sides(a, b), batches, summed, self.transpose_a, self.transpose_b)
 
 
-def multiply(a: jax.Array, b: jax.Array, form: Form, tiling: Tiling | None = None) -> jax.Array:
-    problem = form.problem(a.shape, b.shape)
-    tiling = tiling or choose_tiling(problem, multiprocessor_count())
+def multiply(
+    a: jax.Array, b: jax.Array, form: Form, tiling: Tiling | None = None, multiprocessors: int = 0
+) -> jax.Array:
+    problem, multiprocessors = (
+        form.problem(a.shape, b.shape),
+        multiprocessors or multiprocessor_count(),
+    )
     padded = _launch(
-        with_aligned_rows(a), with_aligned_rows(b), form=form, problem=problem, tiling=tiling
+        with_aligned_rows(a),
+        with_aligned_rows(b),
+        dtype=form.dtype,
+        problem=problem,
+        tiling=tiling or choose_tiling(problem, multiprocessors),
+        multiprocessors=multiprocessors,
     )
     return padded[..., : problem.n].reshape(form.result_shape(a.shape, b.shape))
 
 
-@kernel(KERNELS / "matmul.cu", name="jax_ext_matmul")
-def _launch(a: Buffer, b: Buffer, *, form: Form, problem: Problem, tiling: Tiling) -> Launch:
-    out = Buffer((problem.batches, problem.m, aligned(problem.n, form.dtype)), form.dtype)
+def tile_fields(problem: Problem, tiling: Tiling, band: int) -> dict[str, int]:
+    """The `DenseTiles` of ffi/kernels/gemm/dense.cuh."""
     rows, columns = tiling.cluster_tiles(problem)
+    return {
+        "batches": problem.batches,
+        "rows": rows,
+        "columns": columns,
+        "band": band,
+        "steps": ceil_div(problem.k, PANEL),
+        "last_row": last_corner(problem.m, tiling.m, problem.transpose_a),
+        "last_column": last_corner(problem.n, tiling.n),
+        "step_bytes": sum(load.rows for load in tiling.loads(problem)) * 2 * PANEL,
+    }
+
+
+def dense_constants(
+    a: Buffer, b: Buffer, out: Buffer, problem: Problem, tiling: Tiling
+) -> dict[str, object]:
+    rows, columns = tiling.cluster_tiles(problem)
+    return {
+        "IN": a.dtype,
+        "OUT": out.dtype,
+        "A_TRANSPOSED": problem.transpose_a,
+        "B_TRANSPOSED": problem.transpose_b,
+        # Marking such an operand as the first to leave L2 makes it stream a tenth faster.
+        "A_READ_ONCE": columns == 1 and a.size >= b.size,
+        "B_READ_ONCE": rows == 1 and b.size >= a.size,
+    }
+
+
+@kernel(KERNELS / "matmul.cu", name="jax_ext_matmul")
+def _launch(
+    a: Buffer, b: Buffer, *, dtype: DType, problem: Problem, tiling: Tiling, multiprocessors: int
+) -> Launch:
+    out = Buffer((problem.batches, problem.m, aligned(problem.n, dtype)), dtype)
     load_a, load_b = tiling.loads(problem)
     # The kernel's `Problem`.
     fields = int_struct(
-        batches=problem.batches,
-        rows=rows,
-        columns=columns,
-        band=tiling.band(problem, multiprocessor_count()),
-        steps=ceil_div(problem.k, PANEL),
+        **tile_fields(problem, tiling, tiling.band(problem, multiprocessors)),
         summed_batches=problem.summed_batches,
         a_batched=a.ndim == 3,
         b_batched=b.ndim == 3,
-        last_row=last_corner(problem.m, tiling.m, form.transpose_a),
-        last_column=last_corner(problem.n, tiling.n),
-        step_bytes=(load_a.rows + load_b.rows) * 2 * PANEL,
     )
     return tiling.launch(
-        tiling.clusters(problem, multiprocessor_count()),
+        tiling.clusters(problem, multiprocessors),
         [operand_map(a, load_a.box_rows), operand_map(b, load_b.box_rows), result_map(out), fields],
         out,
-        IN=a.dtype,
-        OUT=out.dtype,
-        A_TRANSPOSED=form.transpose_a,
-        B_TRANSPOSED=form.transpose_b,
-        # Marking such an operand as the first to leave L2 makes it stream a tenth faster.
-        A_READ_ONCE=columns == 1 and a.size >= b.size,
-        B_READ_ONCE=rows == 1 and b.size >= a.size,
+        **dense_constants(a, b, out, problem, tiling),
     )

@@ -30,6 +30,17 @@ def promoted(operation: str, **arguments: Any) -> list[jax.Array]:
     return [jnp.asarray(value, dtype) for value in arguments.values()]
 
 
+def as_int32(operation: str, argument: str, value: Any) -> jax.Array:
+    check_arrays(operation, **{argument: value})
+    xp, array = (jnp, value) if isinstance(value, jax.Array) else (np, np.asarray(value))
+    if not jnp.issubdtype(array.dtype, np.integer):
+        raise TypeError(f"{operation}'s {argument} is {array.dtype}; pass integers")
+    if not np.can_cast(array.dtype, np.int32):
+        # Wrapping round would turn an excessive value into a plausible one.
+        array = xp.clip(array, max(np.iinfo(array.dtype).min, -(2**31)), 2**31 - 1)
+    return jnp.asarray(array.astype(np.int32))
+
+
 def result_dtype(preferred: Any, default: Any) -> DType:
     return jax.dtypes.canonicalize_dtype(np.dtype(default if preferred is None else preferred))
 

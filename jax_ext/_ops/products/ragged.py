@@ -125,7 +125,7 @@ def _why_unsupported(a: jax.Array, b: jax.Array, *_: jax.Array, form: Form) -> s
 
 def _with_kernel(a: jax.Array, b: jax.Array, *groups: jax.Array, form: Form) -> list[jax.Array]:
     if form.contract_rows:
-        return [outer_kernel.multiply(a, b, groups, form.held, form.dtype)]
+        return [outer_kernel.multiply(a, b, groups, form.held)]
     return ragged_kernel.multiply(
         a, [b], groups, ragged_kernel.Form(form.dtype, form.transpose_weights)
     )

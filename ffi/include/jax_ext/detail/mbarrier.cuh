@@ -45,9 +45,7 @@ class Mbarrier {
     const uint64_t deadline =
         detail::nanoseconds() + static_cast<uint64_t>(JAX_EXT_TIMEOUT_S * 1e9);
     while (!try_wait(parity)) {
-      // Not a trap: near one, ptxas ignores the registers gained by grow_registers, and spills.
-      if (detail::nanoseconds() > deadline)
-        asm volatile("st.volatile.global.u32 [%0], 0;" ::"l"(0ull));
+      if (detail::nanoseconds() > deadline) detail::end_kernel();
     }
   }
 

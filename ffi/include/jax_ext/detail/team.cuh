@@ -6,20 +6,6 @@
 
 namespace jax_ext::detail {
 
-// Ends the kernel, and makes the driver print the kernel's name with `message`.
-__device__ __forceinline__ void fail(const char* message) {
-  // One thread speaks for the thousands that may give up together. Its failure ends the rest.
-  static int failed;
-  if (!atomicExch(&failed, 1)) __assertfail(message, "jax_ext", 0, JAX_EXT_KERNEL_NAME, 1);
-  for (const uint64_t start = nanoseconds(); nanoseconds() - start < 100'000'000;) {
-  }
-  __trap();
-}
-
-__device__ __forceinline__ void fail_for_late_rank() {
-  fail("a rank did not arrive within JAX_EXT_TIMEOUT_S");
-}
-
 // `Team` without the ncclDevComm, whose headers take seconds to compile.
 struct BasicTeam : TeamHeader {
   // A barrier between the blocks that have this block's index on each rank. All of a block's
@@ -65,14 +51,22 @@ struct BasicTeam : TeamHeader {
   __device__ __forceinline__ void check_deadline(uint64_t& since) const {
     const uint64_t now = nanoseconds();
     if (!since) since = now;
-    if (now > since + timeout_ns) fail_for_late_rank();
+    if (now > since + timeout_ns) give_up(FaultNote::kLateRank);
   }
 
   __device__ __forceinline__ void check_call(unsigned their_call) const {
-    if (their_call != call) fail("another rank is in a different collective");
+    if (their_call != call) give_up(FaultNote::kOtherCall);
   }
 
  private:
+  __device__ __forceinline__ void give_up(FaultNote::Cause cause) const {
+    constexpr uint64_t kPatience = 2'000'000'000;
+    fault_note->fault = uint64_t(call) << 32 | cause;
+    for (const uint64_t start = nanoseconds();; __nanosleep(1'000'000)) {
+      if (fault_note->printed || nanoseconds() - start > kPatience) end_kernel();
+    }
+  }
+
   static __device__ __forceinline__ int thread() {
     return (threadIdx.z * blockDim.y + threadIdx.y) * blockDim.x + threadIdx.x;
   }

@@ -7,6 +7,14 @@ namespace jax_ext::detail {
 constexpr int kMaxRanks = 8;
 constexpr int kMaxTeamBlocks = 1024;
 
+// In host memory. A kernel that gives up says why here, and a host thread prints that.
+struct FaultNote {
+  enum Cause : unsigned { kLateRank = 1, kOtherCall };
+
+  volatile unsigned long long fault;  // The kernel's call, above the cause.
+  volatile unsigned printed;
+};
+
 // In a `Team` the ncclDevComm follows directly. Its size depends on NCCL's version.
 struct TeamHeader {
   int rank, size;
@@ -15,6 +23,7 @@ struct TeamHeader {
   unsigned long long timeout_ns;
   char* first_workspace;  // Rank 0's, as mapped here. The others follow at equal distances.
   unsigned long long workspace_stride;
+  FaultNote* fault_note;
 };
 
 // A workspace starts out zeroed, and begins with one of these for each block.

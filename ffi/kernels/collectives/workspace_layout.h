@@ -1,4 +1,4 @@
-// The mailboxes, which follow the barriers in a team's workspace. Part of the stored format.
+// What follows the barriers in a team's workspace. Part of the stored format.
 #pragma once
 
 namespace jax_ext::detail {
@@ -24,5 +24,13 @@ struct alignas(128) MailboxCounters {
 constexpr unsigned long long MailboxBytes(int ranks) {
   return sizeof(MailboxCounters) + sizeof(Inbox) * kMailboxBlocks * 2 * ranks;
 }
+
+constexpr int kProgressSlots = 256;
+
+// Follows the inboxes. It is all zeros between kernels.
+struct alignas(128) ProgressCounters {
+  unsigned counts[kProgressSlots][8];  // One for each sender.
+  unsigned finished_blocks;
+};
 
 }  // namespace jax_ext::detail

@@ -1,0 +1,43 @@
+// Divides a block's warps between loading and multiplying.
+#pragma once
+
+#include "mainloop.cuh"
+
+namespace jax_ext::gemm {
+
+// The body of a kernel of kConsumers + 1 warpgroups. One thread calls `prepare()` before the rest
+// start. The last warpgroup's warps then call `assist(0 to 3)`, and the others `consume(warp)`.
+// `kAssistRegisters` is what each thread of that last warpgroup keeps.
+template <typename Config, int kAssistRegisters = 40, typename Prepare, typename Assist,
+          typename Consume>
+__device__ __forceinline__ void take_roles(typename Ring<Config>::Barriers& barriers,
+                                           Prepare prepare, Assist assist, Consume consume) {
+  constexpr int kConsumers = Ring<Config>::kConsumers;
+  // The shuffle tells the compiler that the value is uniform, which keeps it out of vector code.
+  const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
+
+  if (threadIdx.x < Config::kStages) barriers.init(threadIdx.x);
+  if (threadIdx.x == 32) prepare();
+  if constexpr (Ring<Config>::kPartners > 1) {
+    cluster_sync_relaxed();
+  } else {
+    __syncthreads();
+  }
+
+  // Three warpgroups get 168 registers a thread; the consumers need the producer's spare ones.
+  if (warp >= 4 * kConsumers) {
+    if constexpr (kConsumers == 2) shrink_registers<kAssistRegisters>();
+    assist(warp - 4 * kConsumers);
+  } else {
+    if constexpr (kConsumers == 2) grow_registers<(3 * 168 - kAssistRegisters) / 16 * 8>();
+    consume(warp);
+  }
+}
+
+// A barrier for `kThreads` consumer threads. Those that meet at once need different `id`s, from 1.
+template <int kThreads>
+__device__ __forceinline__ void sync_consumers(int id) {
+  asm volatile("bar.sync %0, %1;" ::"r"(id), "n"(kThreads) : "memory");
+}
+
+}  // namespace jax_ext::gemm

@@ -1,0 +1,153 @@
+"""Launches ffi/kernels/fused/gather_matmul.cu and matmul_scatter.cu."""
+
+from typing import Any
+
+import jax
+
+from jax_ext import _native
+from jax_ext._buffer import Buffer
+from jax_ext._collective import Shared
+from jax_ext._compiler.headers import KERNELS
+from jax_ext._kernel import kernel
+from jax_ext._launch import Launch
+from jax_ext._ops.collectives.kernels import reduction_constants
+from jax_ext._ops.collectives.tuning import PACKET_BYTES
+from jax_ext._ops.fused.rules import Peers, Results
+from jax_ext._ops.products.matmul_kernel import Form, dense_constants, tile_fields
+from jax_ext._ops.products.matmul_tiling import (
+    PANEL,
+    Problem,
+    Tiling,
+    candidates,
+    estimated_microseconds,
+)
+from jax_ext._ops.products.operands import (
+    aligned,
+    ceil_div,
+    int_struct,
+    operand_map,
+    result_map,
+    why_no_kernel,
+    with_aligned_rows,
+)
+
+# A band ends with a fence that waits for the link, so a block should have this much to send first.
+_BAND_BYTES_A_BLOCK = 24 << 10
+_MOST_BANDS = 8
+# The kernels count one rank's packets in 32 bits.
+_MOST_ELEMENTS = 2**33
+
+
+def why_unsupported(x: Any, w: Any, *, form: Form) -> str | None:
+    rows, *sides = form.sides(x.shape, w.shape)
+    if rows * aligned(max(sides), x.dtype) > _MOST_ELEMENTS:
+        return f"the kernel takes x and its product up to 2**33 elements, not {rows} x {max(sides)}"
+    return why_no_kernel([x, w], form.dtype)
+
+
+def choose_tiling(problem: Problem, multiprocessors: int) -> Tiling:
+    # Blocks wait for each other, so all must run at once. Larger clusters might not fit the chip.
+    most = min(2, multiprocessors)
+    return min(
+        (t for t in candidates(problem) if t.split_k == 1 and t.cluster_size <= most),
+        key=lambda tiling: estimated_microseconds(problem, tiling, multiprocessors),
+    )
+
+
+def _multiprocessors(peers: Peers) -> int:
+    return min(peers.tuning.multiprocessors, _native.PROGRESS_SLOTS)
+
+
+def _setting(
+    rows: int, x: jax.Array, w: jax.Array, peers: Peers, form: Form, tiling: Tiling | None
+) -> dict[str, Any]:
+    """The product has a batch of `rows` for each rank."""
+    problem = form.problem(x.shape, w.shape)._replace(m=rows, batches=peers.team.size)
+    tiling = tiling or choose_tiling(problem, _multiprocessors(peers))
+    return {"peers": peers, "problem": problem, "tiling": tiling}
+
+
+def gather(
+    x: jax.Array, w: jax.Array, *, peers: Peers, form: Form, tiling: Tiling | None = None
+) -> Results:
+    setting = _setting(len(x), x, w, peers, form, tiling)
+    y, gathered = _launch_gather(with_aligned_rows(x), with_aligned_rows(w), **setting)
+    _, columns, inner = form.sides(x.shape, w.shape)
+    return [y[..., :columns].reshape(-1, columns), gathered[..., :inner].reshape(-1, inner)]
+
+
+def scatter(
+    x: jax.Array, w: jax.Array, *, peers: Peers, form: Form, tiling: Tiling | None = None
+) -> Results:
+    shards = x.reshape(peers.team.size, -1, x.shape[1])
+    setting = _setting(shards.shape[1], x, w, peers, form, tiling)
+    y = _launch_scatter(with_aligned_rows(shards), with_aligned_rows(w), **setting)
+    return [y[:, : setting["problem"].n]]
+
+
+def _constants(x: Buffer, w: Buffer, problem: Problem, tiling: Tiling) -> dict[str, object]:
+    # Every rank's rows read w.
+    return dense_constants(x, w, x, problem, tiling) | {"B_READ_ONCE": False}
+
+
+@kernel(KERNELS / "fused" / "gather_matmul.cu", name="jax_ext_all_gather_matmul")
+def _launch_gather(
+    x: Buffer, w: Buffer, *, peers: Peers, problem: Problem, tiling: Tiling
+) -> Launch:
+    ranks, multiprocessors = peers.team.size, _multiprocessors(peers)
+    gathered = Buffer((ranks, *x.shape), x.dtype)
+    y = Buffer((ranks, problem.m, aligned(problem.n, x.dtype)), x.dtype)
+    clusters, (load_x, load_w) = tiling.clusters(problem, multiprocessors), tiling.loads(problem)
+
+    # A shard has few rows of tiles, so a last band that is much lower than the rest would count.
+    rows, _ = tiling.cluster_tiles(problem)
+    band = ceil_div(rows, round(rows / tiling.band(problem, multiprocessors)))
+    steps = ceil_div(problem.k, PANEL)
+    bands = x.nbytes // (clusters * tiling.cluster_size * _BAND_BYTES_A_BLOCK)
+    band_steps = ceil_div(steps, min(max(bands, 1), _MOST_BANDS))
+    fields = int_struct(
+        **tile_fields(problem, tiling, band),
+        shard_rows=problem.m,
+        row_packets=x.nbytes // problem.m // PACKET_BYTES,
+        bands=ceil_div(steps, band_steps),
+        band_steps=band_steps,
+    )
+    maps = [
+        *(operand_map(rows, load_x.box_rows) for rows in (x, gathered)),
+        operand_map(w, load_w.box_rows),
+        result_map(y),
+    ]
+    return tiling.launch(
+        clusters,
+        [peers.team, *maps, x, Shared(gathered), fields],
+        (y, gathered),
+        **_constants(x, w, problem, tiling),
+        RANKS=ranks,
+    )
+
+
+@kernel(KERNELS / "fused" / "matmul_scatter.cu", name="jax_ext_matmul_psum_scatter")
+def _launch_scatter(
+    x: Buffer, w: Buffer, *, peers: Peers, problem: Problem, tiling: Tiling
+) -> Launch:
+    ranks, multiprocessors = peers.team.size, _multiprocessors(peers)
+    y = Buffer((problem.m, aligned(problem.n, x.dtype)), x.dtype)
+    inbox = Buffer((ranks, *y.shape), x.dtype)
+    load_x, load_w = tiling.loads(problem)
+
+    rows = ranks * tiling.cluster_tiles(problem)[0]
+    stacked = problem._replace(m=rows * tiling.m * tiling.cluster_m, batches=1)
+    tiles = tile_fields(problem, tiling, tiling.band(stacked, multiprocessors))
+    fields = int_struct(
+        **tiles | {"batches": 1, "rows": rows},
+        shard_rows=problem.m,
+        row_packets=y.nbytes // problem.m // PACKET_BYTES,
+    )
+    maps = [operand_map(x, load_x.box_rows), operand_map(w, load_w.box_rows)]
+    return tiling.launch(
+        tiling.clusters(problem, multiprocessors),
+        [peers.team, *maps, Shared(result_map(inbox)), inbox, y, fields],
+        y,
+        **_constants(x, w, problem, tiling),
+        **reduction_constants(peers.team, x.dtype),
+    )

@@ -1,0 +1,76 @@
+"""Launches ffi/kernels/fused/ragged_send.cu and ragged_fetch.cu."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from jax_ext._buffer import Buffer
+from jax_ext._collective import Shared
+from jax_ext._compiler.headers import KERNELS
+from jax_ext._kernel import kernel
+from jax_ext._launch import Launch
+from jax_ext._ops.collectives.tuning import PACKET_BYTES, THREADS
+from jax_ext._ops.fused.rules import Peers
+from jax_ext._ops.products.operands import ceil_div, int_struct
+
+_SUMMED = ("bfloat16", "float16", "float32")
+
+
+def _row_bytes(x: Any) -> int:
+    return Buffer(x.shape[1:], x.dtype).nbytes
+
+
+def why_no_send(operand: Any, *_: Any) -> str | None:
+    if Buffer((8, *operand.shape[1:]), operand.dtype).nbytes % 8 or _row_bytes(operand) >= 2**31:
+        return f"the kernel takes rows of whole bytes, below 2 GiB, not {operand.str_short()}"
+    return None
+
+
+def why_no_fetch(source: Any, *_: Any, rows: int) -> str | None:
+    if source.dtype.name not in _SUMMED:
+        return f"the kernel adds {', '.join(_SUMMED)}, not {source.dtype}"
+    return why_no_send(source)
+
+
+@kernel(KERNELS / "fused" / "ragged_send.cu", name="jax_ext_ragged_all_to_all")
+def send(operand: Buffer, output: Buffer, *slices: Buffer, peers: Peers) -> Launch:
+    return _launch([operand, Shared(output)], operand, output, slices, peers, output)
+
+
+@kernel(KERNELS / "fused" / "ragged_fetch.cu", name="jax_ext_ragged_all_to_all_transpose")
+def fetch(source: Buffer, *slices: Buffer, peers: Peers, rows: int) -> Launch:
+    result = Buffer((rows, *source.shape[1:]), source.dtype)
+    return _launch([Shared(source), result], result, source, slices, peers, result, T=source.dtype)
+
+
+def _launch(
+    arrays: Sequence[object],
+    here: Buffer,
+    there: Buffer,
+    slices: Sequence[Buffer],
+    peers: Peers,
+    result: Buffer,
+    **constants: object,
+) -> Launch:
+    unit = math.gcd(_row_bytes(here), PACKET_BYTES)
+    problem = int_struct(
+        slices=slices[0].size,
+        rows_here=here.shape[0],
+        rows_there=there.shape[0],
+        row_units=_row_bytes(here) // unit,
+    )
+    return Launch(
+        args=[peers.team, *arrays, *slices, problem],
+        outputs=result,
+        grid=min(ceil_div(max(here.nbytes, there.nbytes), THREADS * unit), peers.blocks),
+        block=THREADS,
+        constants={
+            **constants,
+            "RANKS": peers.team.size,
+            "THREADS": THREADS,
+            "UNIT_BYTES": unit,
+            "Word": np.dtype(f"u{min(unit, 4)}"),
+        },
+    )

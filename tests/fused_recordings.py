@@ -1,0 +1,112 @@
+"""The fused operations for the stress run, with their memory before and after: see stress.cu."""
+
+import itertools
+from typing import NamedTuple
+
+import fused_cases
+import jax
+import numpy as np
+import thread_ranks
+from collective_cases import ALGORITHMS
+from fused_support import (
+    BF16,
+    expect_fetched,
+    expect_gathered,
+    expect_norm,
+    expect_scattered,
+    expect_sent,
+    random_slices,
+)
+from support import whole_numbers
+
+import jax_ext
+from jax_ext import _native
+
+
+class Recording(NamedTuple):
+    attributes: _native.Attributes
+    images: np.ndarray  # [rank][variant][before, after][word]
+    bounds: tuple[int, int, int]  # `compared_from`, `compared_to` and `rounded_to`
+    places: list[int]  # Of the call's operands and results, in words.
+
+
+def _words(x):
+    """One row a rank, in whole lines of 256 bytes."""
+    words = np.ascontiguousarray(x).reshape(len(x), -1).view(np.uint16)
+    return np.pad(words, [(0, 0), (0, -words.shape[1] % 128)], constant_values=0xFFFF)
+
+
+def _record(function, variants, *, scratch=0, order=None, rounded=0, updated=None):
+    """A variant is a list of operands and one of results. The first `rounded` results are inexact.
+
+    `order` lists the call's buffers among those, and `updated` is the operand that the result holds
+    at first.
+    """
+    images = []
+    for operands, results in variants:
+        inputs, outputs = ([_words(x) for x in arrays] for arrays in (operands, results))
+        spare = np.full((len(inputs[0]), scratch), 0xFFFF, np.uint16)
+        poison = [np.full_like(y, 0xFFFF) if updated is None else inputs[updated] for y in outputs]
+        images.append([np.hstack([*inputs, *middle, spare]) for middle in (poison, outputs)])
+    starts = list(itertools.accumulate((x.shape[1] for x in [*inputs, *outputs]), initial=0))
+    return Recording(
+        thread_ranks.lower(function, len(operands[0]), *(x[0] for x in operands)),
+        np.ascontiguousarray(np.moveaxis(images, 2, 0)),
+        (starts[len(inputs)], starts[-1], starts[len(inputs) + rounded]),
+        starts if order is None else [starts[at] for at in order],
+    )
+
+
+def _operands(ranks, *shapes):
+    return [
+        [whole_numbers([variant, at], (ranks, *shape)) for at, shape in enumerate(shapes)]
+        for variant in range(2)
+    ]
+
+
+def _products(ranks, m, n, k):
+    yield _record(
+        fused_cases.gather,
+        [
+            ([x, w], [expect_gathered(x, w), np.stack([x] * ranks)])
+            for x, w in _operands(ranks, (m, k), (k, n))
+        ],
+    )
+    yield _record(
+        fused_cases.scatter,
+        [(pair, [expect_scattered(*pair)]) for pair in _operands(ranks, (ranks * m, k), (k, n))],
+        scratch=ranks * m * n,
+    )
+
+
+def _norm(ranks, rows, width):
+    operands = _operands(ranks, (rows, width), (rows, width), (width,))
+    variants = [(arrays, expect_norm(*arrays, eps=0.5)) for arrays in operands]
+    return _record(fused_cases.norm, variants, order=[0, 1, 2, 3, 4, 0], rounded=1)
+
+
+def _ragged(ranks, rows, width):
+    def fetch(source, *slices):
+        def send(operand):
+            return fused_cases.send(operand, 0 * source, *slices)
+
+        return jax.linear_transpose(send, jax.ShapeDtypeStruct((rows, width), BF16))(source)
+
+    drawn = [random_slices(seed, ranks, 2, rows, overlapping=bool(seed)) for seed in range(2)]
+    operands = _operands(ranks, (rows, width), (max(room for _, room in drawn), width))
+    calls = [[*arrays, *slices] for arrays, (slices, _) in zip(operands, drawn, strict=True)]
+    sends = [(call, [expect_sent(*call)]) for call in calls]
+    yield _record(fused_cases.send, sends, order=[0, 5, 2, 3, 4, 5], updated=1)
+    yield _record(fetch, [(call[1:], [expect_fetched(call[1], rows, *call[2:])]) for call in calls])
+
+
+def fused_recordings(ranks):
+    found = []
+    # With few blocks, each has several tiles and a shard several bands.
+    for budget, shape in [(thread_ranks.BLOCKS, (40, 136, 72)), (3, (136, 264, 640))]:
+        with jax_ext.collective_tuning(max_multiprocessors=budget):
+            found += [*_products(ranks, *shape), *_ragged(ranks, *shape[:2])]
+    for settings, shape in itertools.product(ALGORITHMS, [(1, 4096), (19, 1000)]):
+        with jax_ext.collective_tuning(max_multiprocessors=thread_ranks.BLOCKS, **settings):
+            found.append(_norm(ranks, *shape))
+    return found
