@@ -110,16 +110,15 @@ def gather_case(ranks: int, budget: int) -> Case:
     products = plain_products(m, n, k, budget)
 
     def ways(arena: Arena) -> dict[str, Way]:
-        w, y, found = arena.random(k * n, 0), arena.empty(m * n), {}
+        w, y = arena.random(k * n, 0), arena.empty(m * n)
+        found = {"fused": Way([(fused, [arena.random(ROWS * k, 1), w, y, arena.empty(m * k)])], y)}
         for way in arena.free:
             x, whole = arena.random(ROWS * k, 1, way), arena.empty(m * k, way)
             first = collective(way, gather, "ncclAllGather", x, whole, ROWS * k, arena.rank)
             for at, product in enumerate(products):
                 found[f"pair {way} {at}"] = Way([first, (product, [whole, w, y])], y)
-                found[f"product {at}"] = Way([(product, [whole, w, y])], y)
-            if way == "ours":
-                found["fused"] = Way([(fused, [x, w, y, arena.empty(m * k)])], y)
-        return dict(sorted(found.items()))
+                found.setdefault(f"product {at}", Way([(product, [whole, w, y])], y))
+        return found
 
     return Case("all_gather_matmul", ways, m * n, 2, PRODUCT_TARGETS)
 
@@ -138,7 +137,7 @@ def scatter_case(ranks: int, budget: int) -> Case:
             last = collective(way, scatter, "ncclReduceScatter", whole, y, ROWS * n, arena.rank)
             for at, product in enumerate(products):
                 found[f"pair {way} {at}"] = Way([(product, [x, w, whole]), last], y)
-                found[f"product {at}"] = Way([(product, [x, w, whole])], None)
+                found.setdefault(f"product {at}", Way([(product, [x, w, whole])], None))
         return found
 
     return Case("matmul_psum_scatter", ways, ROWS * n, 2, PRODUCT_TARGETS)
@@ -279,7 +278,8 @@ def report(ranks: int, cases: Sequence[Case]) -> None:
             ratio = times[subject] / times[best]
             print(
                 f"{ranks} ranks  {case.name:21}{subject:9}{times[subject]:8.2f}  {best:22}"
-                f"{times[best]:8.2f}  ratio {ratio:.3f}  target {most}{' MISSED' * (ratio > most)}",
+                f"{times[best]:8.2f}  ratio {ratio:.3f}  target {most}",
+                *["MISSED"] * bool(ratio > most),
                 flush=True,
             )
 

@@ -302,7 +302,7 @@ def test_gradients_move_each_array_once(function):
 
 def test_a_training_step_uses_our_kernels_alone():
     text = lowered(training_step, line(), (64, 64), (64, 64))
-    assert not re.search(r"stablehlo\.(all_|reduce_scatter|dot)|@ragged_all_to_all", text)
+    assert not re.search(r"stablehlo\.(all_|reduce_scatter|dot)", text)
     assert {"psum_rms_norm", "ragged_all_to_all_transpose"} < set(kernels_in(text))
 
 
@@ -316,7 +316,7 @@ def test_groups_that_span_hosts_use_the_composition(monkeypatch, lenient):
         with pytest.warns(RuntimeWarning, match=f"separate operations: the {reason} spans hosts"):
             text = lowered(body, where, (8, 8), (8, 8))
         assert set(kernels_in(text)) == {"all_gather", "matmul", "psum", "psum_scatter"}
-        assert "@ragged_all_to_all" in text
+        assert "stablehlo.all_to_all" in text
 
 
 @pytest.mark.parametrize(

@@ -29,7 +29,7 @@ struct RaggedProblem {
 };
 
 struct Slices : RaggedProblem {
-  // Cut to what lies within both arrays, as `clamped` does in jax_ext/_ops/fused/ragged_lax.py.
+  // Cut to what lies within both arrays, as in jax_ext/_ops/fused/ragged_lax.py.
   __device__ __forceinline__ Slice operator[](int i) const {
     if (i >= slices) return {};
     const int64_t here = __ldg(offsets_here + i), there = __ldg(offsets_there + i);

@@ -4,7 +4,6 @@ One primitive sends slices. The other is its transpose: it fetches what lies whe
 and adds that up. Both take the input offsets, the sizes and the output offsets as `slices`.
 """
 
-import functools
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -69,17 +68,17 @@ def ragged_all_to_all(
     groups = axis_index_groups
     peers = peers_along("ragged_all_to_all", axis_name, [operand, output], groups)
     ranks = lax.axis_size(axis_name)
+    ranks = ranks if groups is None else len(checked_groups(groups, ranks)[0])
     *slices, _ = _checked_vectors(
-        ranks if groups is None else len(checked_groups(groups, ranks)[0]),
+        ranks,
         input_offsets=input_offsets,
         send_sizes=send_sizes,
         output_offsets=output_offsets,
         recv_sizes=recv_sizes,
     )
     if not peers:
-        return ragged_lax.send_by_gathering(
-            operand, output, slices, ragged_lax.Axis(axis_name, groups)
-        )
+        axis = ragged_lax.Axis(axis_name, groups, ranks, is_vmap=True)
+        return ragged_lax.send(operand, output, slices, axis)
     _types.check_whole("jax_ext.ragged_all_to_all", [operand, output, *slices])
     return _send(operand, output, slices, peers)
 
@@ -105,18 +104,17 @@ def _fetch(source: jax.Array, slices: Results, peers: Peers, rows: int) -> jax.A
 
 
 def _axis(peers: Peers) -> ragged_lax.Axis:
-    return ragged_lax.Axis(peers.team._axes, peers.team._index_groups)
+    return ragged_lax.Axis(peers.team._axes, peers.team._index_groups, peers.team.size)
 
 
-def _send_composed(send: ragged_lax.Send, *operands: jax.Array, peers: Peers) -> Results:
-    operand, output, *slices = operands
-    return [send(operand, output, slices, _axis(peers))]
-
-
-def _fetch_composed(
-    send: ragged_lax.Send, source: jax.Array, *slices: jax.Array, peers: Peers, rows: int
+def _send_composed(
+    operand: jax.Array, output: jax.Array, *slices: jax.Array, peers: Peers
 ) -> Results:
-    return [ragged_lax.fetch(send, source, slices, _axis(peers), rows)]
+    return [ragged_lax.send(operand, output, slices, _axis(peers))]
+
+
+def _fetch_composed(source: jax.Array, *slices: jax.Array, peers: Peers, rows: int) -> Results:
+    return [ragged_lax.fetch(source, slices, _axis(peers), rows)]
 
 
 def _send_jvp(primals: Results, tangents: Sequence[Any], *, peers: Peers) -> Any:
@@ -155,8 +153,7 @@ def _fetch_transpose(
 send_p = fused_primitive(
     "jax_ext.ragged_all_to_all",
     result_types=lambda operand, output, *_, peers: [output.update(weak_type=False)],
-    composed=functools.partial(_send_composed, ragged_lax.send_by_gathering),
-    composed_on_gpu=functools.partial(_send_composed, ragged_lax.send),
+    composed=_send_composed,
     has_work=lambda operand, output, *_, peers: bool(operand.size and output.size),
     why_unsupported=ragged_kernels.why_no_send,
     with_kernel=lambda *operands, peers: [ragged_kernels.send(*operands, peers=peers)],
@@ -166,8 +163,7 @@ fetch_p = fused_primitive(
     result_types=lambda source, *_, peers, rows: [
         _types.result_type([source], (rows, *source.shape[1:]), source.dtype)
     ],
-    composed=functools.partial(_fetch_composed, ragged_lax.send_by_gathering),
-    composed_on_gpu=functools.partial(_fetch_composed, ragged_lax.send),
+    composed=_fetch_composed,
     has_work=lambda source, *_, peers, rows: bool(source.size and rows),
     why_unsupported=ragged_kernels.why_no_fetch,
     with_kernel=lambda *operands, **params: [ragged_kernels.fetch(*operands, **params)],

@@ -1,6 +1,10 @@
-"""The ragged all-to-all and its transpose in `lax`'s terms, for where the kernels do not run."""
+"""The ragged all-to-all and its transpose as rounds of `lax.all_to_all`.
 
-from collections.abc import Callable, Hashable, Sequence
+`lax.ragged_all_to_all` cannot stand in: XLA has none for the CPU, and refuses it across hosts
+unless a flag is set. Its transpose also loses gradients of rows that were sent twice.
+"""
+
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -9,109 +13,85 @@ import numpy as np
 from jax import lax
 
 from jax_ext import _types
+from jax_ext._ops.products.operands import ceil_div
 
 type Vectors = Sequence[jax.Array]  # The input offsets, the sizes and the output offsets.
+
+# For a full array in even shares. More rounds pad less, and each makes the host wait.
+_EVEN_ROUNDS = 4
 
 
 class Axis(NamedTuple):
     name: Hashable
     groups: Any
+    size: int
+    is_vmap: bool = False  # Then JAX differentiates this code itself, which a loop would prevent.
 
-    def to_receivers(self, vectors: Vectors) -> Vectors:
-        """From vectors with an entry for each slice sent, those for the slices that arrive."""
-        stacked = jnp.stack(vectors, 1)
-        return list(
-            lax.all_to_all(stacked, self.name, 0, 0, axis_index_groups=self.groups, tiled=True).T
-        )
-
-    def gather(self, x: jax.Array) -> jax.Array:
-        return lax.all_gather(x, self.name, axis_index_groups=self.groups)
+    def trade(self, x: jax.Array) -> jax.Array:
+        return lax.all_to_all(x, self.name, 0, 0, axis_index_groups=self.groups)
 
 
-type Send = Callable[[jax.Array, jax.Array, Vectors, Axis], jax.Array]
+class _Runs(NamedTuple):
+    """Slices of one array, laid end to end for each peer. Both have a row a peer."""
+
+    starts: jax.Array
+    sizes: jax.Array
+
+    def rows(self, positions: jax.Array, missing: int) -> jax.Array:
+        """The array's row at each position for each peer, or `missing` past the end."""
+        ends = self.sizes.cumsum(1, dtype=np.int32)
+        which = jax.vmap(lambda ends: jnp.searchsorted(ends, positions, side="right"))(ends)
+        shifts = jnp.take_along_axis(self.starts + self.sizes - ends, which, 1, mode="clip")
+        return jnp.where(positions < ends[:, -1:], positions + shifts, missing)
 
 
-def clamped(slices: Vectors, rows_here: int, rows_there: int) -> Vectors:
-    """Cuts the slices to what lies within both arrays. Empty ones start at 0."""
-    here, sizes, there = slices
+def _both_ends(slices: Vectors, rows_here: int, rows_there: int, axis: Axis) -> tuple[_Runs, _Runs]:
+    """What this device sends and what it receives, cut to what lies within both arrays."""
+    here, sizes, there = (vector.reshape(axis.size, -1) for vector in slices)
     room = jnp.minimum(rows_here - jnp.maximum(here, 0), rows_there - jnp.maximum(there, 0))
-    sizes = jnp.minimum(sizes, room)
-    sent = (here >= 0) & (there >= 0) & (sizes > 0)
-    return [jnp.where(sent, vector, 0) for vector in (here, sizes, there)]
+    sizes = jnp.where((here >= 0) & (there >= 0), jnp.maximum(jnp.minimum(sizes, room), 0), 0)
+    return _Runs(here, sizes), _Runs(*jnp.unstack(axis.trade(jnp.stack([there, sizes], 1)), axis=1))
 
 
-def _slice_of_each_row(
-    starts: jax.Array, sizes: jax.Array, rows: int
-) -> tuple[jax.Array, jax.Array]:
-    """Which slice holds each row, and whether any does."""
-    starts = jnp.where(sizes > 0, starts, rows)
-    order, row = jnp.argsort(starts), jnp.arange(rows, dtype=np.int32)
-    which = order[jnp.maximum(jnp.searchsorted(starts[order], row, side="right") - 1, 0)]
-    return which, (row >= starts[which]) & (row < starts[which] + sizes[which])
+def _move(
+    source: jax.Array, leaving: _Runs, target: jax.Array, arriving: _Runs, axis: Axis, *, add: bool
+) -> jax.Array:
+    def one_round(number: Any, target: jax.Array) -> jax.Array:
+        positions = number * share + jnp.arange(share, dtype=np.int32)
+        rows = axis.trade(source[leaving.rows(positions, 0)]).astype(target.dtype)
+        places = target.at[arriving.rows(positions, len(target))]
+        return places.add(rows, mode="drop") if add else places.set(rows, mode="drop")
 
-
-def _by_row(mask: jax.Array, like: jax.Array) -> jax.Array:
-    return lax.broadcast_in_dim(mask, like.shape, [0])
+    if axis.is_vmap:
+        share = len(target)
+        return one_round(0, target)
+    share = ceil_div(min(len(source), len(target)), _EVEN_ROUNDS * axis.size)
+    longest = lax.pmax(leaving.sizes.sum(1, dtype=np.int32).max(), axis.name)
+    return lax.fori_loop(np.int32(0), -(-longest // share), one_round, target)
 
 
 def send(operand: jax.Array, output: jax.Array, slices: Vectors, axis: Axis) -> jax.Array:
-    """With XLA's own operation, which trusts its offsets, and hangs if the sizes disagree."""
     if not (operand.size and output.size):
         return output
-    here, sizes, there = clamped(slices, len(operand), len(output))
-    (arriving,) = axis.to_receivers([sizes])
-    return lax.ragged_all_to_all(
-        operand,
-        output,
-        here,
-        sizes,
-        there,
-        arriving,
-        axis_name=axis.name,
-        axis_index_groups=axis.groups,
-    )
+    sent, received = _both_ends(slices, len(operand), len(output), axis)
+    return _move(operand, sent, output, received, axis, add=False)
 
 
-def send_by_gathering(
-    operand: jax.Array, output: jax.Array, slices: Vectors, axis: Axis
-) -> jax.Array:
-    """For platforms without that operation. Every device gets every operand."""
-    if not (operand.size and output.size):
-        return output
-    sources, sizes, starts = axis.to_receivers(clamped(slices, len(operand), len(output)))
-    which, received = _slice_of_each_row(starts, sizes, len(output))
-    operands = axis.gather(operand)
-    sender = which // (len(sizes) // len(operands))
-    row = sources[which] + jnp.arange(len(output), dtype=np.int32) - starts[which]
-    rows = operands[sender, jnp.where(received, row, 0)]
-    return jnp.where(_by_row(received, output), rows, output)
+def fetch(source: jax.Array, slices: Vectors, axis: Axis, rows: int) -> jax.Array:
+    wide = np.float32 if source.dtype.itemsize < 4 else source.dtype
+    total = jnp.zeros((rows, *source.shape[1:]), wide)
+    if total.size and source.size:
+        sent, received = _both_ends(slices, rows, len(source), axis)
+        total = _types.varying_over(total, jax.typeof(source).mat.varying)
+        total = _move(source, received, total, sent, axis, add=True)
+    return total.astype(source.dtype)
 
 
 def without_received(output: jax.Array, slices: Vectors, axis: Axis, rows_sent: int) -> jax.Array:
     """`output`, with zeros in the rows that a send overwrites."""
-    _, sizes, starts = axis.to_receivers(clamped(slices, rows_sent, len(output)))
-    _, received = _slice_of_each_row(starts, sizes, len(output))
-    return jnp.where(_by_row(received, output), jnp.zeros_like(output), output)
-
-
-def fetch(send: Send, source: jax.Array, slices: Vectors, axis: Axis, rows: int) -> jax.Array:
-    """Sends the slices back. That takes one round, unless a device sent some row twice."""
-    zeros = jnp.zeros((rows, *source.shape[1:]), source.dtype)
-    if not (rows and source.size):
-        return zeros
-    zeros = _types.varying_over(zeros, jax.typeof(source).mat.varying)
-    here, sizes, there = clamped(slices, rows, len(source))
-    # Slices that overlap go back one by one.
-    overlapping = (
-        jnp.minimum(here[:, None] + sizes[:, None], here + sizes) > jnp.maximum(here[:, None], here)
-    ).sum(1) > 1
-    turns = jnp.where(overlapping, jnp.cumsum(overlapping, dtype=np.int32) - 1, 0)
-    back_to, sizes, back_from, their_turns = axis.to_receivers([here, sizes, there, turns])
-    wide = np.float32 if source.dtype.itemsize < 4 else source.dtype
-
-    def one_round(turn: jax.Array, total: jax.Array) -> jax.Array:
-        now = [back_from, jnp.where(their_turns == turn, sizes, 0), back_to]
-        return total + send(source, zeros, now, axis).astype(wide)
-
-    rounds = lax.pmax(turns.max(), axis.name) + 1
-    return lax.fori_loop(0, rounds, one_round, zeros.astype(wide)).astype(source.dtype)
+    _, (starts, sizes) = _both_ends(slices, rows_sent, len(output), axis)
+    edges = jnp.zeros(len(output) + 1, np.int32)
+    for rows, step in [(starts, 1), (starts + sizes, -1)]:
+        edges = edges.at[jnp.where(sizes > 0, rows, 0)].add(step)
+    received = lax.broadcast_in_dim(edges.cumsum()[:-1] > 0, output.shape, [0])
+    return jnp.where(received, jnp.zeros_like(output), output)

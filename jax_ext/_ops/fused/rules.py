@@ -58,7 +58,6 @@ def fused_primitive(
     *,
     result_types: Callable[..., Sequence[Any]],
     composed: Callable[..., Results],
-    composed_on_gpu: Callable[..., Results] | None = None,
     has_work: Callable[..., bool],
     why_unsupported: Callable[..., str | None],
     with_kernel: Callable[..., Results],
@@ -75,7 +74,7 @@ def fused_primitive(
     fused.def_abstract_eval(result_types)
 
     def on_gpu(ctx: mlir.LoweringRuleContext, *operands: Any, peers: Peers, **params: Any) -> Any:
-        route, substitute = composed_on_gpu or composed, "separate operations"
+        route, substitute = composed, "separate operations"
         if has_work(*ctx.avals_in, peers=peers, **params):
             mesh = _lowering.mesh_of(ctx)
             if reason := _collective.why_out_of_reach(peers.team._replica_groups(mesh), mesh):
