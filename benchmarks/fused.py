@@ -148,18 +148,14 @@ def add_norm(
     x: jax_ext.Buffer, *others: jax_ext.Buffer, at_once: int, parts: int, threads: int, budget: int
 ) -> jax_ext.Launch:
     (rows, width), results = x.shape, [jax_ext.Buffer(x.shape, BF16) for _ in range(2)]
-    layout = norm_kernel.row_layout(width // 8, at_once, parts, threads // 32)
+    batch = norm_kernel.batch_of(at_once, width // 8, parts, threads // 32)
     return BuiltinCollective(
         args=[x, *others, *results, norm_kernel.norm_problem(rows, width, 1e-6)],
         outputs=results,
         grid=min(rows // at_once * parts, budget),
         block=threads,
         cluster=parts,
-        constants={
-            **layout.constants,
-            **dict.fromkeys(["T", "Residual", "Weight"], BF16),
-            "THREADS": threads,
-        },
+        constants={**norm_kernel.norm_constants(x, x, x, batch, parts), "THREADS": threads},
         starts_early=True,
     )
 

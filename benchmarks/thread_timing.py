@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import random
 import statistics
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 import numpy as np
 from thread_ranks import Rank, cuda, nccl
 
-ROUNDS = 7
+ROUNDS = 21
 NCCL_SUM, _NCCL_SYMMETRIC = 0, 1
 
 type Times = dict[str, list[float]]
@@ -61,9 +62,10 @@ class Timer:
         return 1e3 * cuda("cuEventElapsedTime", self.start, self.stop)
 
     def in_turns(self, graphs: Mapping[str, Any], calls: int) -> Times:
+        """In an order that changes, because a card's clock depends on what it has just done."""
         times: Times = {way: [] for way in graphs}
         for turn in range(ROUNDS):
-            for way in list(graphs)[:: -1 if turn % 2 else 1]:
+            for way in random.Random(turn).sample(list(graphs), len(graphs)):
                 times[way].append(self.microseconds(graphs[way]) / calls)
         return times
 

@@ -67,10 +67,8 @@ def _operands(ranks, *shapes):
 def _products(ranks, m, n, k):
     yield _record(
         fused_cases.gather,
-        [
-            ([x, w], [expect_gathered(x, w), np.stack([x] * ranks)])
-            for x, w in _operands(ranks, (m, k), (k, n))
-        ],
+        [(pair, [expect_gathered(*pair)]) for pair in _operands(ranks, (m, k), (k, n))],
+        scratch=ranks * m * k,
     )
     yield _record(
         fused_cases.scatter,

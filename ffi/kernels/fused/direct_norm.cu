@@ -1,6 +1,6 @@
-// psum_rms_norm for many rows. Each block has the same rows on every rank. With SHARES_RESULT the
-// ranks first add a share of those each, in place, and the norm then reads the sums where they lie.
-// Otherwise it reads every rank's terms.
+// psum_rms_norm for many rows. Each block has the same rows on every rank, and reads their terms
+// where they lie. With SHARES_RESULT the ranks take turns by row: one adds a row, in place, and the
+// others read its sum.
 #include "../collectives/packets.cuh"
 #include "../collectives/reduction.cuh"
 #include "jax_ext/detail/shared.cuh"
@@ -8,66 +8,68 @@
 #include "rms_norm.cuh"
 
 using jax_ext::detail::BasicTeam;
-using Terms = jax_ext::Shared<Packet>;
+using jax_ext::detail::SplitBarrier;
+using AddedHere = RowNorm<ROWS, ROW_WARPS>;
+using AddedElsewhere = RowNorm<OTHER_ROWS, OTHER_ROW_WARPS>;
 
-// The ranks take turns to add 32 packets of the array.
-constexpr int kTurn = 32;
-
-__device__ __forceinline__ void add_share(Terms x, int rank, size_t begin, size_t end) {
-  constexpr int kRound = RANKS * kTurn, kStride = THREADS * RANKS;
-  const size_t start = (begin / kRound + threadIdx.x / kTurn) * kRound + rank * kTurn;
-  for (size_t first = start + threadIdx.x % kTurn; first < end; first += ITEMS * kStride) {
-    auto inside = [&](int item) { return first + item * kStride - begin < end - begin; };
-    Packet parts[ITEMS][RANKS];
-#pragma unroll
-    for (int item = 0; item < ITEMS; ++item) {
-#pragma unroll
-      for (int peer = 0; peer < RANKS; ++peer) {
-        parts[item][peer] = load_if(inside(item), x.on(peer) + first + item * kStride);
-      }
-    }
-#pragma unroll
-    for (int item = 0; item < ITEMS; ++item) {
-      store_if(inside(item), x.on(rank) + first + item * kStride, reduce(parts[item]));
-    }
+// Does a norm's batches, or an empty one. The block has finished loading and keeping when it calls
+// `arrive()`, and waits for the `barrier` before it starts to load.
+template <typename Norm, typename RowOf, typename Load, typename Keep, typename Arrive>
+__device__ __forceinline__ void do_rows(Norm norm, int first, int end, const SplitBarrier& barrier,
+                                        RowOf row_of, Load load, Keep keep, Arrive arrive) {
+  norm.begin(first, end, row_of);
+  barrier.wait();
+  __syncthreads();
+#pragma unroll 1
+  for (int next = first + Norm::kBatchRows;; next += Norm::kBatchRows) {
+    norm.add(load, keep);
+    if (next >= end) arrive();
+    norm.normalise();
+    if (next >= end) return;
+    norm.begin(next, end, row_of);
   }
 }
 
-__device__ __forceinline__ Packet load_sum(Terms x, bool wanted, size_t i) {
-  if constexpr (SHARES_RESULT) {
-    return load_if(wanted, x.on(unsigned(i / kTurn) % RANKS) + i);
-  } else {
-    Packet parts[RANKS];
-#pragma unroll
-    for (int peer = 0; peer < RANKS; ++peer) parts[peer] = load_if(wanted, x.on(peer) + i);
-    return reduce(parts);
-  }
-}
-
-extern "C" __global__ void __launch_bounds__(THREADS)
-    jax_ext_psum_rms_norm(const __grid_constant__ BasicTeam team, Terms x,
+extern "C" __global__ void __launch_bounds__(THREADS, 1)
+    jax_ext_psum_rms_norm(const __grid_constant__ BasicTeam team, jax_ext::Shared<Packet> x,
                           const Vector<Residual>* residual, const Vector<Weight>* weight,
                           Vector<T>* normed, Vector<Residual>* new_residual,
                           const NormProblem problem) {
-  __shared__ RowNorm::Storage storage;
-  RowNorm norm(storage, {residual, weight, normed, new_residual}, problem);
+  __shared__ AddedHere::Storage here;
+  const NormArrays arrays{residual, weight, normed, new_residual};
   const int block_rows = (problem.rows + gridDim.x - 1) / gridDim.x;
   const int first = blockIdx.x * block_rows, end = min(first + block_rows, problem.rows);
+  constexpr int kAdders = SHARES_RESULT ? RANKS : 1;
+  const int turn = SHARES_RESULT ? team.rank : 0;
+  auto mine_before = [&](int row) { return (row + kAdders - 1 - turn) / kAdders; };
 
+  asm volatile("griddepcontrol.wait;" ::: "memory");  // See push.cuh.
+  SplitBarrier barrier(team);
+  barrier.arrive<false>();
+  do_rows(
+      AddedHere(here, arrays, problem), mine_before(first), mine_before(end), barrier,
+      [&](int nth) { return nth * kAdders + turn; },
+      [&](bool wanted, int row, int column) {
+        Packet terms[RANKS];
+#pragma unroll
+        for (int rank = 0; rank < RANKS; ++rank) {
+          terms[rank] = load_if(wanted, x.on(rank) + packet_index(row, column));
+        }
+        return reduce(terms);
+      },
+      [&](size_t i, Packet sum) { store_if(SHARES_RESULT, x.on(team.rank) + i, sum); },
+      [&] { barrier.arrive<SHARES_RESULT>(); });
   if constexpr (SHARES_RESULT) {
-    team.sync_relaxed();
-    add_share(x, team.rank, size_t(first) * ROW_PACKETS, size_t(end) * ROW_PACKETS);
-    team.sync();
-    norm.begin(first, end);
-  } else {
-    norm.begin(first, end);
-    team.sync_relaxed();
-  }
-#pragma unroll 1
-  for (int row = first;; norm.begin(row, end)) {
-    norm.finish([&](bool wanted, size_t i, int) { return load_sum(x, wanted, i); });
-    if ((row += ROWS) >= end) break;
+    __shared__ AddedElsewhere::Storage elsewhere;
+    do_rows(
+        AddedElsewhere(elsewhere, arrays, problem), first - mine_before(first),
+        end - mine_before(end), barrier,
+        [&](int nth) { return nth + (nth + RANKS - 1 - turn) / (RANKS - 1); },
+        [&](bool wanted, int row, int column) {
+          return load_if(wanted, x.on(row % RANKS) + packet_index(row, column));
+        },
+        Ignore{}, [&] { barrier.arrive<false>(); });
   }
   // Once all our blocks pass this, no rank touches our buffer again.
-  team.sync_relaxed();
+  barrier.wait();
 }

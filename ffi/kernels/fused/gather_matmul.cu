@@ -33,6 +33,14 @@ struct Tiles : DenseTiles {
   int rank;
 };
 
+// These lines leave L2 first, and so do not push out the product's operands.
+__device__ __forceinline__ void stream_if(bool wanted, Packet* address, Packet packet) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %3, 0; @p st.global.cs.v2.u64 [%0], {%1, %2}; }"
+               :
+               : "l"(address), "l"(packet.low), "l"(packet.high), "r"(int(wanted))
+               : "memory");
+}
+
 // All sending warps of all blocks share each band.
 __device__ __forceinline__ void send_band(const Problem& problem, const Packet* from, Packet* to,
                                           int band, int sender) {
@@ -53,18 +61,18 @@ __device__ __forceinline__ void send_band(const Problem& problem, const Packet* 
 #pragma unroll
     for (int item = 0; item < kPacketsInFlight; ++item) {
       const unsigned i = first + 32 * item;
-      store_if(i < packets, to + offset(i), parts[item]);
+      stream_if(i < packets, to + offset(i), parts[item]);
     }
   }
   __syncwarp();
 }
 
 // Each rank sends first to the one that needs it first, so every link has one sender at a time.
-// The last turn is the rank's own, which only the caller reads.
+// With KEEP_ROWS the last turn is the rank's own, which only the caller reads.
 __device__ __forceinline__ void send(const BasicTeam& team, const Problem& problem, const Packet* x,
                                      Shared<Packet> gathered, int sender) {
 #pragma unroll 1
-  for (int turn = 1; turn <= RANKS; ++turn) {
+  for (int turn = 1; turn < RANKS + KEEP_ROWS; ++turn) {
     const int peer = (team.rank + RANKS - turn) % RANKS;
     Packet* to = gathered.on(peer) + size_t(team.rank) * problem.rows * problem.row_packets;
 #pragma unroll 1

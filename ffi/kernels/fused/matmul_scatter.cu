@@ -16,14 +16,14 @@ using Progress = detail::Progress<RANKS>;
 
 constexpr int kAdders = 2, kAssistRegisters = 56, kPacketsInFlight = 8;
 // The rows that a warp adds at a time. Few, so that all warps share the last wave's.
-constexpr int kStripRows = 8;
+constexpr int kStripRows = 4;
 constexpr int kPacketColumns = sizeof(Packet) / sizeof(OUT);
 
-// For each consumer warp, one more than the index of the last tile that it has written.
-struct Written {
-  unsigned by_warp[4 * kConsumers];
+struct Control {
+  unsigned written[4 * kConsumers];  // One more than the index of each warp's last tile.
+  unsigned claimed_strips;
 };
-using Storage = ProductStorage<Config, Written>;
+using Storage = ProductStorage<Config, Control>;
 
 struct Problem : DenseTiles {
   int rows, row_packets;  // Of one rank's result.
@@ -80,14 +80,14 @@ __device__ __forceinline__ void produce(Storage& storage, const Problem& problem
 }
 
 // The consumers wait for nothing but the producer, whose waits are bounded.
-__device__ __forceinline__ void announce(const Written& written, const BasicTeam& team,
+__device__ __forceinline__ void announce(const Control& control, const BasicTeam& team,
                                          const Problem& problem) {
   const int lane = threadIdx.x % 32;
   for (int i = problem.first(); i < problem.schedule.count(); i += problem.stride()) {
-    for (unsigned seen;; __nanosleep(200)) {
+    for (unsigned seen;; __nanosleep(500)) {
       asm volatile("ld.acquire.cta.shared.u32 %0, [%1];"
                    : "=r"(seen)
-                   : "r"(shared_address(&written.by_warp[lane % (4 * kConsumers)]))
+                   : "r"(shared_address(&control.written[lane % (4 * kConsumers)]))
                    : "memory");
       if (__all_sync(~0u, seen > i)) break;
     }
@@ -125,15 +125,19 @@ __device__ __forceinline__ void add_strip(const Problem& problem, const Packet* 
   }
 }
 
-// Tiles at an edge overlap, but write the same bits there.
-__device__ __forceinline__ void add(const BasicTeam& team, const Problem& problem,
-                                    const Packet* inbox, Packet* y, int adder) {
+// Strips are dealt to the blocks in turn, and a block's warps claim its own. Consumers join in when
+// they have finished. Tiles at an edge overlap, but write the same bits there.
+__device__ __forceinline__ void add(Control& control, const BasicTeam& team, const Problem& problem,
+                                    const Packet* inbox, Packet* y) {
   constexpr int kStrips = TILE_M / kStripRows;
   const int lane = threadIdx.x % 32;
   const unsigned strips = problem.schedule.count() / RANKS * kClusterBlocks * kStrips;
+  auto claim = [&] {
+    const unsigned claimed = lane == 0 ? atomicAdd(&control.claimed_strips, 1) : 0;
+    return __shfl_sync(~0u, claimed, 0) * gridDim.x + blockIdx.x;
+  };
 #pragma unroll 1
-  for (unsigned strip = adder * gridDim.x + blockIdx.x; strip < strips;
-       strip += kAdders * gridDim.x) {
+  for (unsigned strip; (strip = claim()) < strips;) {
     const unsigned index = problem.order().index_of(team.rank, strip / kStrips / kClusterBlocks);
     const unsigned seat = strip / kStrips % kClusterBlocks;
     const int block = index % problem.stride() * kClusterBlocks + seat;
@@ -143,8 +147,8 @@ __device__ __forceinline__ void add(const BasicTeam& team, const Problem& proble
     add_strip(problem, inbox, y, tile.row + strip % kStrips * kStripRows,
               tile.column / kPacketColumns);
   }
-  sync_consumers<32 * kAdders>(1);
-  if (adder == 0) Progress(team).finish(gridDim.x);
+  sync_consumers<32 * kAdders + 128 * kConsumers>(1);
+  if (threadIdx.x < 32) Progress(team).finish(gridDim.x);
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
@@ -163,12 +167,13 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
   take_roles<Config, kAssistRegisters>(
       storage.barriers, prepare,
       [&](int warp) JAX_EXT_INLINE {
-        if (warp >= 2) return add(team, problem, inbox, y, warp - 2);
+        if (warp >= 2) return add(storage.control, team, problem, inbox, y);
         if (warp == 1) return announce(storage.control, team, problem);
         if (threadIdx.x % 32 == 0) produce(storage, problem, x, w);
       },
       [&](int warp) JAX_EXT_INLINE {
         multiply_tiles(storage, problem, problem.steps, warp,
-                       Inboxes{every_map(inboxes), &storage.control.by_warp[warp], team.rank});
+                       Inboxes{every_map(inboxes), &storage.control.written[warp], team.rank});
+        add(storage.control, team, problem, inbox, y);
       });
 }

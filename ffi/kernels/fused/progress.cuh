@@ -52,7 +52,7 @@ class Progress {
   }
 
  private:
-  static constexpr unsigned kPollNanoseconds = 200;
+  static constexpr unsigned kPollNanoseconds = 500;
 
   __device__ __forceinline__ ProgressCounters& counters(int owner) const {
     return *reinterpret_cast<ProgressCounters*>(team_.workspace(owner) + kBarrierBytes +

@@ -56,7 +56,9 @@ __device__ __forceinline__ void multiply_tiles(Storage& storage, const Tiles& ti
   static_assert(SPLIT_K == 1 || sizeof(storage.stages) >= TILE_M * TILE_N * sizeof(float));
   using Output = WarpOutput<OUT, TILE_N>;
   constexpr int kErrands = Output::kChunks + Result::kReports;
-  const int gap = Result::kReports ? max(1, steps / kErrands) : 1;
+  // In steps. That is time enough for a link to carry a chunk from every block.
+  constexpr int kWidestGap = 12;
+  const int gap = Result::kReports ? max(1, min(steps / kErrands, kWidestGap)) : 1;
   Consumer<Config> consumer(storage.ring(), warp / 4);
   Output output(storage.staging[warp]);
   Accumulator<TILE_N> sum;

@@ -31,24 +31,25 @@ _HELD_BYTES = 128  # Of the residual, by one thread.
 _PROBLEM = np.dtype([("rows", np.int32), ("inverse_width", np.float32), ("eps", np.float32)])
 
 
-class RowLayout(NamedTuple):
-    """How the threads of rms_norm.cuh divide the rows. Its constants have these names."""
+class Batch(NamedTuple):
+    """How the threads of a `RowNorm` in rms_norm.cuh divide the rows."""
 
-    row_packets: int
-    rows: int  # That a block takes at once.
-    parts: int  # The blocks of a cluster that share one row.
+    rows: int
     row_warps: int
-    row_items: int
-
-    @property
-    def constants(self) -> dict[str, object]:
-        return {name.upper(): value for name, value in self._asdict().items()}
+    items: int  # Packets a thread.
 
 
-def row_layout(row_packets: int, rows: int, parts: int, warps: int) -> RowLayout:
+def batch_of(rows: int, row_packets: int, parts: int, warps: int) -> Batch:
     segments = ceil_div(row_packets, _SEGMENT * parts)
     row_warps = min(warps // rows, segments)
-    return RowLayout(row_packets, rows, parts, row_warps, ceil_div(segments, row_warps))
+    return Batch(rows, row_warps, ceil_div(segments, row_warps))
+
+
+class Choice(NamedTuple):
+    schedule: Schedule
+    batch: Batch
+    parts: int = 1  # The blocks of a cluster that share one row.
+    other_batch: Batch = Batch(1, 1, 1)  # For rows that another rank adds.
 
 
 def _most_items(x: Any, residual: Any) -> int:
@@ -66,31 +67,17 @@ def why_unsupported(x: Any, residual: Any, weight: Any, *, eps: float) -> str | 
     return None
 
 
-def choose(
-    rows: int, row_packets: int, most_items: int, peers: Peers
-) -> tuple[Schedule, RowLayout]:
+def choose(rows: int, row_packets: int, most_items: int, peers: Peers) -> Choice:
     """Follows the all-reduce's choice, as far as blocks of whole rows allow."""
     ranks, tuning = peers.team.size, peers.tuning
     plain = schedule(Pattern.ALL_REDUCE, ranks, rows * row_packets, tuning, peers.blocks)
-    if plain.pushes and (pushed := _pushed(rows, row_packets, most_items, ranks, plain)):
-        return pushed
-
-    # Between two ranks, one shot sends no more than two. A thread then holds both ranks' terms.
-    shares_result = ranks > 2
-    most_items //= 1 if shares_result else 2
-    block_rows, warps = ceil_div(rows, peers.blocks), THREADS // _SEGMENT
-    at_once = min(block_rows, warps)
-    while at_once > 1 and row_layout(row_packets, at_once, 1, warps).row_items > most_items:
-        at_once -= 1
-    direct = Schedule(
-        False, shares_result, 0, ceil_div(rows, block_rows), (THREADS, 1), max(16 // ranks, 1)
-    )
-    return direct, row_layout(row_packets, at_once, 1, warps)
+    pushed = plain.pushes and _pushed(rows, row_packets, most_items, ranks, plain)
+    return pushed or _direct(rows, row_packets, most_items, ranks, peers.blocks)
 
 
 def _pushed(
     rows: int, row_packets: int, most_items: int, ranks: int, plain: Schedule
-) -> tuple[Schedule, RowLayout] | None:
+) -> Choice | None:
     segments, at_once = ceil_div(row_packets, _SEGMENT), ceil_div(rows, plain.blocks)
     parts = max(p for p in (1, 2, 4, 8) if p == 1 or p <= min(plain.blocks // rows, segments))
     packets = at_once * row_packets if parts == 1 else ceil_div(segments, parts) * _SEGMENT
@@ -99,8 +86,25 @@ def _pushed(
     push = push_in_blocks(plain.shares_result, ranks, blocks * portion, portion, _SEGMENT)
     if not push or (warps := push.threads[0] * ranks // _SEGMENT) < at_once:
         return None
-    layout = row_layout(row_packets, at_once, parts, warps)
-    return (push, layout) if layout.row_items <= most_items else None
+    batch = batch_of(at_once, row_packets, parts, warps)
+    return Choice(push, batch, parts) if batch.items <= most_items else None
+
+
+def _direct(rows: int, row_packets: int, most_items: int, ranks: int, most_blocks: int) -> Choice:
+    block_rows, warps = ceil_div(rows, most_blocks), THREADS // _SEGMENT
+
+    def largest(rows: int, most_items: int) -> Batch:
+        batches = [batch_of(n, row_packets, 1, warps) for n in range(1, min(rows, warps) + 1)]
+        return max(batch for batch in batches if batch.items <= most_items or batch.rows == 1)
+
+    # Between two ranks, one shot sends no more than two.
+    shares_result = ranks > 2
+    added_here = ceil_div(block_rows, ranks) if shares_result else block_rows
+    return Choice(
+        Schedule(False, shares_result, 0, ceil_div(rows, block_rows), (THREADS, 1), 0),
+        largest(added_here, most_items // ranks),
+        other_batch=largest(max(block_rows - block_rows // ranks, 1), most_items),
+    )
 
 
 def run(
@@ -110,9 +114,9 @@ def run(
     padding = [(0, 0), (0, aligned(width, x.dtype) - width)]
     arrays = [jnp.pad(a.reshape(-1, width), padding) for a in (x, residual, weight)]
     rows, row_packets = len(arrays[0]), arrays[0].shape[1] * x.dtype.itemsize // PACKET_BYTES
-    chosen, layout = choose(rows, row_packets, _most_items(x, residual), peers)
-    results = _kernel("push_norm" if chosen.pushes else "direct_norm")(
-        *arrays, peers=peers, chosen=chosen, layout=layout, width=width, eps=eps
+    choice = choose(rows, row_packets, _most_items(x, residual), peers)
+    results = _kernel("push_norm" if choice.schedule.pushes else "direct_norm")(
+        *arrays, peers=peers, choice=choice, width=width, eps=eps
     )
     return [y[:, :width].reshape(x.shape) for y in results[:2]]
 
@@ -126,36 +130,51 @@ def norm_problem(rows: int, width: int, eps: float) -> np.ndarray:
     return np.array((rows, 1 / width, eps), _PROBLEM)
 
 
+def norm_constants(
+    x: Buffer, residual: Buffer, weight: Buffer, batch: Batch, parts: int
+) -> dict[str, object]:
+    return {
+        "T": x.dtype,
+        "Residual": residual.dtype,
+        "Weight": weight.dtype,
+        "ROW_PACKETS": x.nbytes // x.shape[0] // PACKET_BYTES,
+        "ROWS": batch.rows,
+        "ROW_WARPS": batch.row_warps,
+        "PARTS": parts,
+    }
+
+
 def _describe(
     x: Buffer,
     residual: Buffer,
     weight: Buffer,
     *,
     peers: Peers,
-    chosen: Schedule,
-    layout: RowLayout,
+    choice: Choice,
     width: int,
     eps: float,
 ) -> Launch:
-    results = [Buffer(x.shape, like.dtype) for like in (x, residual)]
-    ranks, terms = peers.team.size, x if chosen.pushes else Shared(x)
-    # The `Storage` of push_norm.cu.
-    portions = ranks + (ranks if chosen.shares_result else 1)
+    chosen, results = choice.schedule, [Buffer(x.shape, like.dtype) for like in (x, residual)]
+    terms = x if chosen.pushes else Shared(x)
+    # What push_norm.cu receives, and with two shots what it adds.
+    portions = peers.team.size * (1 + chosen.shares_result)
     shared_memory = portions * chosen.packets // chosen.blocks * PACKET_BYTES
     return BuiltinCollective(
         args=[peers.team, terms, residual, weight, *results, norm_problem(x.shape[0], width, eps)],
         outputs=[*results, *[x] * (chosen.shares_result and not chosen.pushes)],
         grid=chosen.blocks,
         block=chosen.threads,
-        cluster=layout.parts,
+        cluster=choice.parts,
         shared_memory=shared_memory,
         constants={
             **reduction_constants(peers.team, x.dtype),
-            **exchange_constants(chosen, Pattern.ALL_REDUCE),
-            **layout.constants,
-            "Residual": residual.dtype,
-            "Weight": weight.dtype,
+            **exchange_constants(
+                chosen, Pattern.ALL_REDUCE if chosen.shares_result else Pattern.ALL_GATHER
+            ),
+            **norm_constants(x, residual, weight, choice.batch, choice.parts),
+            "OTHER_ROWS": choice.other_batch.rows,
+            "OTHER_ROW_WARPS": choice.other_batch.row_warps,
             "SHARED_BYTES": shared_memory,
         },
-        starts_early=chosen.pushes,
+        starts_early=True,
     )

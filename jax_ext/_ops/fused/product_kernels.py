@@ -38,7 +38,7 @@ _MOST_BANDS = 8
 _MOST_ELEMENTS = 2**33
 
 
-def why_unsupported(x: Any, w: Any, *, form: Form) -> str | None:
+def why_unsupported(x: Any, w: Any, *, form: Form, **_: bool) -> str | None:
     rows, *sides = form.sides(x.shape, w.shape)
     if rows * aligned(max(sides), x.dtype) > _MOST_ELEMENTS:
         return f"the kernel takes x and its product up to 2**33 elements, not {rows} x {max(sides)}"
@@ -68,12 +68,20 @@ def _setting(
 
 
 def gather(
-    x: jax.Array, w: jax.Array, *, peers: Peers, form: Form, tiling: Tiling | None = None
+    x: jax.Array,
+    w: jax.Array,
+    *,
+    peers: Peers,
+    form: Form,
+    keep_rows: bool,
+    tiling: Tiling | None = None,
 ) -> Results:
     setting = _setting(len(x), x, w, peers, form, tiling)
-    y, gathered = _launch_gather(with_aligned_rows(x), with_aligned_rows(w), **setting)
-    _, columns, inner = form.sides(x.shape, w.shape)
-    return [y[..., :columns].reshape(-1, columns), gathered[..., :inner].reshape(-1, inner)]
+    results = _launch_gather(
+        with_aligned_rows(x), with_aligned_rows(w), keep_rows=keep_rows, **setting
+    )
+    widths = form.sides(x.shape, w.shape)[1:]
+    return [y[..., :width].reshape(-1, width) for y, width in zip(results, widths, strict=False)]
 
 
 def scatter(
@@ -92,7 +100,7 @@ def _constants(x: Buffer, w: Buffer, problem: Problem, tiling: Tiling) -> dict[s
 
 @kernel(KERNELS / "fused" / "gather_matmul.cu", name="jax_ext_all_gather_matmul")
 def _launch_gather(
-    x: Buffer, w: Buffer, *, peers: Peers, problem: Problem, tiling: Tiling
+    x: Buffer, w: Buffer, *, peers: Peers, problem: Problem, tiling: Tiling, keep_rows: bool
 ) -> Launch:
     ranks, multiprocessors = peers.team.size, _multiprocessors(peers)
     gathered = Buffer((ranks, *x.shape), x.dtype)
@@ -120,9 +128,10 @@ def _launch_gather(
     return tiling.launch(
         clusters,
         [peers.team, *maps, x, Shared(gathered), fields],
-        (y, gathered),
+        [y, gathered] if keep_rows else [y],
         **_constants(x, w, problem, tiling),
         RANKS=ranks,
+        KEEP_ROWS=keep_rows,
     )
 
 

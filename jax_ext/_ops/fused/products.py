@@ -1,6 +1,6 @@
 """`all_gather_matmul` and `matmul_psum_scatter`: the primitives and their rules.
 
-The first primitive also returns the gathered rows, and the second takes rows to add to its product.
+The first primitive can also return the gathered rows, and the second add rows to its product.
 That makes each the other's transpose in x, and lets w's gradient use rows that have already come.
 """
 
@@ -34,7 +34,7 @@ def all_gather_matmul(x: ArrayLike, w: ArrayLike, axis_name: Hashable) -> jax.Ar
     x, w = _checked("all_gather_matmul", x, w)
     if not (peers := peers_along("all_gather_matmul", axis_name, [x, w])):
         return matmul.matmul(all_gather(x, axis_name, tiled=True), w)
-    y, _ = _gather(_rows(x), w, peers, _plain_form(x))
+    (y,) = _gather(_rows(x), w, peers, _plain_form(x), keep_rows=False)
     return y.reshape(peers.team.size * len(x), *x.shape[1:-1], w.shape[1])
 
 
@@ -80,8 +80,9 @@ def _plain_form(x: jax.Array) -> Form:
     return Form(False, False, False, x.dtype, default_precision())
 
 
-def _gather(x: jax.Array, w: jax.Array, peers: Peers, form: Form) -> Results:
-    return gather_p.bind(*_types.vary_alike([x, w], peers.axes), peers=peers, form=form)
+def _gather(x: jax.Array, w: jax.Array, peers: Peers, form: Form, keep_rows: bool) -> Results:
+    operands = _types.vary_alike([x, w], peers.axes)
+    return gather_p.bind(*operands, peers=peers, form=form, keep_rows=keep_rows)
 
 
 def _scatter(x: jax.Array, w: jax.Array, addends: Results, peers: Peers, form: Form) -> jax.Array:
@@ -89,9 +90,9 @@ def _scatter(x: jax.Array, w: jax.Array, addends: Results, peers: Peers, form: F
     return scatter_p.bind(*operands, peers=peers, form=form)[0]
 
 
-def _gather_types(x: Any, w: Any, *, peers: Peers, form: Form) -> list[Any]:
+def _gather_types(x: Any, w: Any, *, peers: Peers, form: Form, keep_rows: bool) -> list[Any]:
     rows, columns, inner = form.sides(x.shape, w.shape)
-    shapes = [(peers.team.size * rows, side) for side in (columns, inner)]
+    shapes = [(peers.team.size * rows, side) for side in (columns, inner)[: 1 + keep_rows]]
     return [_types.result_type([x, w], shape, x.dtype) for shape in shapes]
 
 
@@ -109,9 +110,11 @@ def _scattered(x: jax.Array, peers: Peers) -> jax.Array:
     return peers.run(Pattern.REDUCE_SCATTER, x.reshape(ranks, len(x) // ranks, x.shape[1]))
 
 
-def _gather_composed(x: jax.Array, w: jax.Array, *, peers: Peers, form: Form) -> Results:
+def _gather_composed(
+    x: jax.Array, w: jax.Array, *, peers: Peers, form: Form, keep_rows: bool
+) -> Results:
     gathered = _gathered(x, peers)
-    return [matmul.product(gathered, w, form), gathered]
+    return [matmul.product(gathered, w, form), gathered][: 1 + keep_rows]
 
 
 def _scatter_composed(
@@ -120,7 +123,7 @@ def _scatter_composed(
     return [_scattered(sum(addends, matmul.product(x, w, form)), peers)]
 
 
-def _has_work(x: Any, w: Any, *addends: Any, peers: Peers, form: Form) -> bool:
+def _has_work(x: Any, w: Any, *addends: Any, peers: Peers, **_: Any) -> bool:
     # Reverse mode transposes the addend away, so only forward mode and higher orders run with one.
     return bool(peers.team.size > 1 and x.size and w.size and not addends)
 
@@ -129,14 +132,17 @@ def _is_zero(tangent: Any) -> bool:
     return type(tangent) is ad.Zero
 
 
-def _gather_jvp(primals: Results, tangents: Sequence[Any], *, peers: Peers, form: Form) -> Any:
+def _gather_jvp(
+    primals: Results, tangents: Sequence[Any], *, peers: Peers, form: Form, keep_rows: bool
+) -> Any:
     (x, w), (dx, dw) = primals, tangents
-    y, gathered = _gather(x, w, peers, form)
-    terms = [] if _is_zero(dw) else [matmul.product(gathered, dw, form)]
+    y, *gathered = _gather(x, w, peers, form, keep_rows or not _is_zero(dw))
+    terms = [] if _is_zero(dw) else [matmul.product(gathered[0], dw, form)]
+    kept = gathered[:keep_rows]
     if _is_zero(dx):
-        return [y, gathered], [terms[0], ad.Zero(jax.typeof(gathered).to_tangent_aval())]
-    dy, dgathered = _gather(dx, w, peers, form)
-    return [y, gathered], [sum(terms, dy), dgathered]
+        return [y, *kept], [*terms, *(ad.Zero(jax.typeof(rows).to_tangent_aval()) for rows in kept)]
+    dy, *dkept = _gather(dx, w, peers, form, keep_rows)
+    return [y, *kept], [sum(terms, dy), *dkept]
 
 
 def _scatter_jvp(primals: Results, tangents: Sequence[Any], *, peers: Peers, form: Form) -> Any:
@@ -153,7 +159,7 @@ def _flipped(form: Form) -> Form:
 
 
 def _gather_transpose(
-    cotangents: Sequence[Any], x: Any, w: Any, *, peers: Peers, form: Form
+    cotangents: Sequence[Any], x: Any, w: Any, *, peers: Peers, form: Form, keep_rows: bool
 ) -> list[Any]:
     g, addends = cotangents[0], [h for h in cotangents[1:] if not _is_zero(h)]
     if not ad.is_undefined_primal(x):
@@ -170,13 +176,14 @@ def _scatter_transpose(
     (g,), dx, dw = cotangents, None, None
     if _is_zero(g):
         return [None] * (2 + len(addends))
+    linear = [ad.is_undefined_primal(h) for h in addends]
     if ad.is_undefined_primal(x):
-        dx, gathered = _gather(g, w, peers, _flipped(form))
+        dx, *gathered = _gather(g, w, peers, _flipped(form), keep_rows=any(linear))
     else:
-        gathered = _gathered(g, peers)
+        gathered = [_gathered(g, peers)]
     if ad.is_undefined_primal(w):
-        dw = matmul.cotangent_of_b(gathered, x, w, form=form)
-    return [dx, dw, *(gathered if ad.is_undefined_primal(h) else None for h in addends)]
+        dw = matmul.cotangent_of_b(gathered[0], x, w, form=form)
+    return [dx, dw, *(gathered[0] if wanted else None for wanted in linear)]
 
 
 def _more_rows(function: Any) -> Any:

@@ -77,43 +77,72 @@ struct BasicTeam : TeamHeader {
 #endif
   }
 
-  __device__ __forceinline__ BarrierState& barrier(int peer) const {
-    const int block = (blockIdx.z * gridDim.y + blockIdx.y) * gridDim.x + blockIdx.x;
-    return reinterpret_cast<BarrierState*>(workspace(peer))[block];
+  template <bool kRelease>
+  __device__ __forceinline__ void meet() const;
+
+  friend class SplitBarrier;
+};
+
+// The team's barrier in two halves, so that a block can work in between. All of its threads call
+// both, and a __syncthreads() before `arrive` and after `wait` extends it to all their accesses.
+class SplitBarrier {
+ public:
+  // It serves for any number of rounds, if the block uses no other meanwhile.
+  __device__ __forceinline__ explicit SplitBarrier(const BasicTeam& team)
+      : team_(team), peer_(team.thread()) {
+    // The count lives on the device, so a graph's replays advance it too.
+    if (takes_part()) round_ = state(team.rank).rounds[peer_];
   }
 
   template <bool kRelease>
-  __device__ __forceinline__ void meet() const {
-    __syncthreads();
-    // Lanes of one warp, which signal all their peers before any of them waits.
-    const int peer = thread();
-    if (peer < size && peer != rank) {
-      // The count lives on the device, so a graph's replays advance it too.
-      const unsigned round = ++barrier(rank).rounds[peer];
-      const uint64_t arrival = uint64_t(call) << 32 | round;
-      if (kRelease) asm volatile("fence.acq_rel.sys;" ::: "memory");
-      asm volatile("st.relaxed.sys.global.u64 [%0], %1;" ::"l"(&barrier(peer).arrivals[rank]),
-                   "l"(arrival)
-                   : "memory");
-      await(peer, round);
-    }
-    __syncthreads();
+  __device__ __forceinline__ void arrive() {
+    if (!takes_part()) return;
+    state(team_.rank).rounds[peer_] = ++round_;
+    if (kRelease) asm volatile("fence.acq_rel.sys;" ::: "memory");
+    asm volatile("st.relaxed.sys.global.u64 [%0], %1;" ::"l"(&state(peer_).arrivals[team_.rank]),
+                 "l"(uint64_t(team_.call) << 32 | round_)
+                 : "memory");
   }
 
-  __device__ __forceinline__ void await(int peer, unsigned round) const {
+  __device__ __forceinline__ void wait() const {
+    if (!takes_part()) return;
     uint64_t arrival, since = 0;
     for (unsigned polls = 1;; ++polls) {
       asm volatile("ld.acquire.sys.global.u64 %0, [%1];"
                    : "=l"(arrival)
-                   : "l"(&barrier(rank).arrivals[peer])
+                   : "l"(&state(team_.rank).arrivals[peer_])
                    : "memory");
       // A peer is at most one round behind or ahead, so this holds when the count wraps too.
-      if (unsigned(arrival) != round - 1) break;
-      if (polls % 64 == 0) check_deadline(since);
+      if (unsigned(arrival) != round_ - 1) break;
+      if (polls % 64 == 0) team_.check_deadline(since);
     }
     // One that is ahead has checked our call.
-    if (unsigned(arrival) == round) check_call(arrival >> 32);
+    if (unsigned(arrival) == round_) team_.check_call(arrival >> 32);
   }
+
+ private:
+  // Lanes of one warp, which signal all their peers before any of them waits.
+  __device__ __forceinline__ bool takes_part() const {
+    return peer_ < team_.size && peer_ != team_.rank;
+  }
+
+  __device__ __forceinline__ BarrierState& state(int rank) const {
+    const int block = (blockIdx.z * gridDim.y + blockIdx.y) * gridDim.x + blockIdx.x;
+    return reinterpret_cast<BarrierState*>(team_.workspace(rank))[block];
+  }
+
+  const BasicTeam& team_;
+  int peer_;
+  unsigned round_ = 0;
 };
+
+template <bool kRelease>
+__device__ __forceinline__ void BasicTeam::meet() const {
+  __syncthreads();
+  SplitBarrier barrier(*this);
+  barrier.arrive<kRelease>();
+  barrier.wait();
+  __syncthreads();
+}
 
 }  // namespace jax_ext::detail
