@@ -21,6 +21,10 @@ from mesh_support import assert_shards, per_rank
 from support import whole_numbers
 
 import jax_ext
+from jax_ext._ops.fused import product_kernels
+from jax_ext._ops.fused.rules import peers_along
+from jax_ext._ops.products.matmul_kernel import Form
+from jax_ext._ops.products.matmul_tiling import Tiling
 
 
 def gather(x, w, axes="x"):
@@ -257,4 +261,31 @@ def a_rows_norm_has_the_same_bits_in_any_batch(mesh):
     assert_shards(per_rank(mesh, body)(*arrays), np.True_)
 
 
-KERNEL_CASES = [products_have_the_bits_of_the_pair, a_rows_norm_has_the_same_bits_in_any_batch]
+def products_in_every_kind_of_tiling(mesh):
+    tilings = [Tiling(128, 256, 2, 1), Tiling(128, 224, 1, 2), Tiling(128, 160), Tiling(64, 192, 2)]
+
+    def body(x, w):
+        with jax_ext.collective_tuning(max_multiprocessors=6):
+            peers = peers_along("test", "x", [x, w])
+        results = []
+        for tiling, transposed in zip(tilings, [False, True] * 2, strict=True):
+            options = {
+                "peers": peers,
+                "form": Form(False, transposed, False, BF16),
+                "tiling": tiling,
+            }
+            operands = x, w.T if transposed else w
+            results += product_kernels.gather(*operands, keep_rows=True, **options)
+            results += product_kernels.scatter(*operands, **options)
+        return results
+
+    x, w = (whole_numbers(0, (mesh.size, *s)) for s in [(mesh.size * 277, 1100), (1100, 700)])
+    want = [expect_gathered(x, w), np.concatenate(x), expect_scattered(x, w)]
+    assert_shards(per_rank(mesh, body)(x, w), want * len(tilings))
+
+
+KERNEL_CASES = [
+    products_in_every_kind_of_tiling,
+    products_have_the_bits_of_the_pair,
+    a_rows_norm_has_the_same_bits_in_any_batch,
+]

@@ -39,14 +39,15 @@ def _words(x):
 def _record(function, variants, *, scratch=0, order=None, rounded=0, updated=None):
     """A variant is a list of operands and one of results. The first `rounded` results are inexact.
 
-    `order` lists the call's buffers among those, and `updated` is the operand that the result holds
-    at first.
+    `order` lists the call's buffers among those, and `updated` is the operand that the first result
+    starts as.
     """
     images = []
     for operands, results in variants:
         inputs, outputs = ([_words(x) for x in arrays] for arrays in (operands, results))
         spare = np.full((len(inputs[0]), scratch), 0xFFFF, np.uint16)
-        poison = [np.full_like(y, 0xFFFF) if updated is None else inputs[updated] for y in outputs]
+        poison = [np.full_like(y, 0xFFFF) for y in outputs]
+        poison[0] = poison[0] if updated is None else inputs[updated]
         images.append([np.hstack([*inputs, *middle, spare]) for middle in (poison, outputs)])
     starts = list(itertools.accumulate((x.shape[1] for x in [*inputs, *outputs]), initial=0))
     return Recording(
@@ -91,11 +92,16 @@ def _ragged(ranks, rows, width):
         return jax.linear_transpose(send, jax.ShapeDtypeStruct((rows, width), BF16))(source)
 
     drawn = [random_slices(seed, ranks, 2, rows, overlapping=bool(seed)) for seed in range(2)]
-    operands = _operands(ranks, (rows, width), (max(room for _, room in drawn), width))
+    # Slices hang over the ends of both arrays, and what follows the result must stay as it is.
+    rows, room = rows - 5, min(room for _, room in drawn) - 5
+    operands = _operands(ranks, (rows, width), (room, width))
+    guard = np.full((ranks, 8 * width), 0xFFFF, np.uint16)
     calls = [[*arrays, *slices] for arrays, (slices, _) in zip(operands, drawn, strict=True)]
-    sends = [(call, [expect_sent(*call)]) for call in calls]
+    sends = [(call, [expect_sent(*call), guard]) for call in calls]
     yield _record(fused_cases.send, sends, order=[0, 5, 2, 3, 4, 5], updated=1)
-    yield _record(fetch, [(call[1:], [expect_fetched(call[1], rows, *call[2:])]) for call in calls])
+    yield _record(
+        fetch, [(call[1:], [expect_fetched(call[1], rows, *call[2:]), guard]) for call in calls]
+    )
 
 
 def fused_recordings(ranks):

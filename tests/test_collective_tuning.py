@@ -70,6 +70,7 @@ def test_settings_nest_and_retrace():
     ("settings", "error"),
     [
         ({"max_blocks": 0}, ValueError),
+        ({"max_multiprocessors": 0}, ValueError),
         ({"push_bytes": -1}, ValueError),
         ({"push_bytes": 1.5}, TypeError),
     ],

@@ -42,6 +42,18 @@ def test_two_cpu_processes(run_ranks):
     assert all("sent_twice" in log for log in run_ranks(main_cases, 2))
 
 
+def large_buffers_are_not_staged(mesh):
+    def body(x, w, slices):
+        y, _ = norm(jnp.sin(scatter(gather(jnp.sin(x), w), w)), x, w[0])
+        return jnp.sin(send(y, jnp.cos(x), *slices))
+
+    run = jax.jit(jax.shard_map(body, mesh=mesh, in_specs=(P("x"), P(), P()), out_specs=P("x")))
+    arrays = np.ones((2048, 1024), BF16), np.ones((1024, 1024), BF16), [np.ones(mesh.size, int)] * 3
+    text = run.lower(*arrays).compile().as_text()
+    assert text.count("custom-call(") == 4
+    assert not re.findall(r"bf16\[\d+,[\d,]+\]\S* copy(?:-start)?\(.{80}", text)
+
+
 def replays(mesh):
     def body(x, w, output, *slices):
         return scatter(gather(x, w), w), norm(x, x, w[0])[1], send(x, output, *slices)
@@ -58,7 +70,7 @@ def replays(mesh):
 
 
 def all_cases():
-    run_cases([*cases.CASES, *cases.KERNEL_CASES, replays])
+    run_cases([*cases.CASES, *cases.KERNEL_CASES, replays, large_buffers_are_not_staged])
 
 
 @pytest.mark.gpu

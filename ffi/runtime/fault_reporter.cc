@@ -1,5 +1,7 @@
 #include "ffi/runtime/fault_reporter.h"
 
+#include <atomic>
+#include <condition_variable>
 #include <cstdio>
 
 namespace jax_ext {
@@ -20,16 +22,16 @@ void FaultReporter::Remember(unsigned call, const std::string& name) {
 void FaultReporter::Patrol(std::stop_token stop) {
   std::condition_variable_any stopped;
   std::unique_lock lock(mutex_);
-  while (!note_->fault) {
+  uint64_t fault;
+  while (!(fault = std::atomic_ref(note_->fault))) {
     if (stopped.wait_for(lock, stop, 200ms, [&] { return stop.stop_requested(); })) return;
   }
-  const uint64_t fault = note_->fault;
   std::fprintf(stderr, "jax_ext kernel '%s': %s. It ends with an illegal-address error.\n",
                names_[fault >> 32].c_str(),
                unsigned(fault) == FaultNote::kLateRank
                    ? "a rank did not arrive within JAX_EXT_TIMEOUT_S"
                    : "another rank is in a different collective");
-  note_->printed = 1;
+  std::atomic_ref(note_->printed) = 1;
 }
 
 }  // namespace jax_ext

@@ -2,7 +2,6 @@
 // function call, and any call makes ptxas serialise all of a kernel's wgmma instructions.
 #pragma once
 
-#include <condition_variable>
 #include <thread>
 
 #include "ffi/runtime/memory.h"

@@ -202,6 +202,18 @@ void XlaReplacesItsCommunicator() {
   });
 }
 
+void AKernelThatGivesUpIsAnswered() {
+  Device device(0);
+  FaultReporter healthy(device), failing(device);
+  failing.Remember(7, "planted");
+  std::atomic_ref(failing.note()->fault) = 7ull << 32 | detail::FaultNote::kLateRank;
+  for (int waits = 0; !std::atomic_ref(failing.note()->printed); ++waits) {
+    CHECK(waits < 3000);
+    std::this_thread::sleep_for(10ms);
+  }
+  CHECK(!healthy.note()->printed);
+}
+
 void NothingRunsAfterTheStop() {
   bool ran = false;
   cleaner::Stop();
@@ -221,5 +233,6 @@ int main() {
   AGraphOutlivesAPeersRuntime(false);
   AGraphOutlivesAPeersRuntime(true);
   XlaReplacesItsCommunicator();
+  AKernelThatGivesUpIsAnswered();
   NothingRunsAfterTheStop();
 }

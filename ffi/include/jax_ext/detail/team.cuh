@@ -61,9 +61,10 @@ struct BasicTeam : TeamHeader {
  private:
   __device__ __forceinline__ void give_up(FaultNote::Cause cause) const {
     constexpr uint64_t kPatience = 2'000'000'000;
-    fault_note->fault = uint64_t(call) << 32 | cause;
+    volatile FaultNote& note = *fault_note;
+    note.fault = uint64_t(call) << 32 | cause;
     for (const uint64_t start = nanoseconds();; __nanosleep(1'000'000)) {
-      if (fault_note->printed || nanoseconds() - start > kPatience) end_kernel();
+      if (note.printed || nanoseconds() - start > kPatience) end_kernel();
     }
   }
 

@@ -11,8 +11,8 @@ constexpr int kMaxTeamBlocks = 1024;
 struct FaultNote {
   enum Cause : unsigned { kLateRank = 1, kOtherCall };
 
-  volatile unsigned long long fault;  // The kernel's call, above the cause.
-  volatile unsigned printed;
+  unsigned long long fault;  // The kernel's call, above the cause.
+  unsigned printed;
 };
 
 // In a `Team` the ncclDevComm follows directly. Its size depends on NCCL's version.
