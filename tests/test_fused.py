@@ -228,6 +228,36 @@ def test_vmap_of_each_argument_and_as_the_axis(name):
     cases.assert_close(*(jax.vmap(f, axis_name="x")(*arrays) for f in (ours, plain)), 1e-5)
 
 
+def test_vmap_over_a_mesh_axis_of_the_weight_alone():
+    def run(function):
+        def body(x, weights):
+            each = jax.vmap(lambda w: function(x, x, w), spmd_axis_name="y")
+            return lax.psum(sum(jnp.sin(y).sum() for y in each(weights)), ("x", "y"))
+
+        mesh = Mesh(line().devices.reshape(2, 2), ("x", "y"))
+        loss = jax.shard_map(body, mesh=mesh, in_specs=(P("x"), P("y")), out_specs=P())
+        x = whole_numbers(0, (4, 8), np.float32)
+        return jax.block_until_ready(jax.jit(jax.grad(loss, (0, 1)))(x, x))
+
+    cases.assert_close(run(norm), run(plain_norm), 1e-4)
+
+
+def test_strict_promotion():
+    with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
+        gradients = per_rank(line(), training_step)(*[np.ones((4, 8, 8), BF16)] * 2)
+        assert [g.dtype for g in gradients] == [BF16] * 2
+
+
+def test_prng_keys_and_weak_types_reach_the_kernels():
+    def body(x):
+        normed, _ = norm(jnp.full(x.shape, 1.0), x, x[0])
+        assert normed.dtype == BF16
+        keys = jax.random.split(jax.random.key(0), 8)
+        return normed, jax.random.key_data(send(keys, keys, *[INDICES] * 3))
+
+    assert kernels_in(lowered(body, line(), (8, 8))) == ["psum_rms_norm", "ragged_all_to_all"]
+
+
 def test_empty_arrays():
     def body(x):
         none, zeros = x[:0], np.zeros(4, int)

@@ -67,7 +67,8 @@ void Team::Initialize(const KernelCall& call, Buffers buffers, const Capture& ca
     return device_route_->Initialize(call, buffers, capture, run, stream);
   }
   if (call.collective->host_call.empty()) {
-    Fail("it needs its peers' memory, but ", *group_.why_no_device_route);
+    Fail("it needs its peers' memory, but ", *group_.why_no_device_route,
+         ". With NCCL_WIN_ENABLE=0 in the environment, jax_ext's fused operations run unfused");
   }
   if (!host_route_) host_route_.emplace(device_, group_.comm);
   if (!std::exchange(group_.has_announced_route, true)) {

@@ -65,7 +65,7 @@ void CollectiveParametersGoInAnyPosition() {
   CHECK(packed[2].size() == 48 && As<TeamHeader>(packed[2].data()).timeout_ns == 99);
   CHECK(As<void*>(packed[3].data()) == memory + 1);
   CHECK(As<void*>(packed[4].data()) == memory + 64 + 16 + 2);
-  CHECK(FailsWith("ncclDevComm is larger", [&] { Pack({3, 161}, &peers); }));
+  CHECK(FailsWith("ncclDevComm is larger", [&] { Pack({3, 4 * sizeof(TeamHeader) + 1}, &peers); }));
 }
 
 void BadListsAreRefused() {

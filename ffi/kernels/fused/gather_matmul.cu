@@ -3,6 +3,8 @@
 // The warps beside the producer push x into every rank's `gathered`. The product starts on x
 // itself, and takes the other shards in the order in which they arrive. A shard travels in bands of
 // columns, so that its tiles can start on the first.
+#define JAX_EXT_MBARRIER_GRACE_S 3
+
 #include "../collectives/packets.cuh"
 #include "../gemm/dense.cuh"
 #include "jax_ext/detail/shared.cuh"

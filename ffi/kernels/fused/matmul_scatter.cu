@@ -158,14 +158,11 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
                                 const Packet* inbox, Packet* y,
                                 const __grid_constant__ Problem problem) {
   Storage& storage = dynamic_shared<Storage>();
+  if (threadIdx.x == 0) storage.control = {};
   // No barrier ends the kernel: it lasts until every write of its peers has been awaited.
   team.sync_relaxed();
-  auto prepare = [&] {
-    storage.control = {};
-    tma_prefetch(x), tma_prefetch(w);
-  };
   take_roles<Config, kAssistRegisters>(
-      storage.barriers, prepare,
+      storage.barriers, [&] { tma_prefetch(x), tma_prefetch(w); },
       [&](int warp) JAX_EXT_INLINE {
         if (warp >= 2) return add(storage.control, team, problem, inbox, y);
         if (warp == 1) return announce(storage.control, team, problem);

@@ -1,5 +1,7 @@
 // psum_rms_norm for a few rows: each block trades its own through the mailboxes. With
 // SHARES_RESULT it receives their sums, and otherwise every rank's terms.
+#define JAX_EXT_MBARRIER_GRACE_S 3
+
 #include "../collectives/push.cuh"
 #include "rms_norm.cuh"
 

@@ -6,8 +6,9 @@
 namespace jax_ext::gemm {
 
 // The body of a kernel of kConsumers + 1 warpgroups. One thread calls `prepare()` before the rest
-// start. The last warpgroup's warps then call `assist(0 to 3)`, and the others `consume(warp)`.
-// `kAssistRegisters` is what each thread of that last warpgroup keeps.
+// start; of its writes, only Mbarrier::init is sure to reach them. The last warpgroup's warps then
+// call `assist(0 to 3)`, and the others `consume(warp)`. `kAssistRegisters` is what each thread of
+// that last warpgroup keeps.
 template <typename Config, int kAssistRegisters = 40, typename Prepare, typename Assist,
           typename Consume>
 __device__ __forceinline__ void take_roles(typename Ring<Config>::Barriers& barriers,

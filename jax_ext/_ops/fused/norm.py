@@ -17,7 +17,7 @@ from jax_ext._ops.collectives.reduce import psum
 from jax_ext._ops.collectives.tuning import Pattern
 from jax_ext._ops.fused import norm_kernel
 from jax_ext._ops.fused.rules import Peers, Results, fused_primitive, peers_along
-from jax_ext._ops.products.operands import DType, check_arrays
+from jax_ext._ops.products.operands import DType, at_least_float32, check_arrays
 from jax_ext._types import varying_over
 
 
@@ -54,16 +54,17 @@ def psum_rms_norm(
     if not 0 <= eps < math.inf:
         raise ValueError(f"psum_rms_norm's eps is {eps}; use a finite number, 0 or more")
 
-    residual = residual.astype(jnp.result_type(x, residual))
+    common = jnp.result_type(x, residual)
+    x, residual = x.astype(common if jax.typeof(x).weak_type else x.dtype), residual.astype(common)
     if peers := peers_along("psum_rms_norm", axis_name, arrays):
         normed, new_residual = norm_p.bind(x, residual, weight, peers=peers, eps=float(eps))
         return normed, new_residual
-    new_residual = psum(x, axis_name) + residual
+    new_residual = psum(x, axis_name).astype(common) + residual
     return _rms_norm(new_residual, weight, eps, x.dtype), new_residual
 
 
 def _rms_norm(rows: jax.Array, weight: jax.Array, eps: float, dtype: DType) -> jax.Array:
-    wide = rows.astype(jnp.promote_types(rows.dtype, np.float32))
+    wide = rows.astype(at_least_float32(rows.dtype))
     scale = lax.rsqrt(jnp.square(wide).mean(-1, keepdims=True) + eps)
     return (wide * scale * jnp.broadcast_to(weight, wide.shape).astype(wide.dtype)).astype(dtype)
 

@@ -103,7 +103,7 @@ def _direct(rows: int, row_packets: int, most_items: int, ranks: int, most_block
     return Choice(
         Schedule(False, shares_result, 0, ceil_div(rows, block_rows), (THREADS, 1), 0),
         largest(added_here, most_items // ranks),
-        other_batch=largest(max(block_rows - block_rows // ranks, 1), most_items),
+        other_batch=largest(max(block_rows - block_rows // ranks, 1), most_items // 2),
     )
 
 

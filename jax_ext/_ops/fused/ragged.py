@@ -66,7 +66,7 @@ def ragged_all_to_all(
             "reshape it into fewer, longer rows"
         )
     groups = axis_index_groups
-    peers = peers_along("ragged_all_to_all", axis_name, [operand, output], groups)
+    peers = peers_along("ragged_all_to_all", axis_name, [], groups)
     ranks = lax.axis_size(axis_name)
     ranks = ranks if groups is None else len(checked_groups(groups, ranks)[0])
     *slices, _ = _checked_vectors(
@@ -80,6 +80,9 @@ def ragged_all_to_all(
         axis = ragged_lax.Axis(axis_name, groups, ranks, is_vmap=True)
         return ragged_lax.send(operand, output, slices, axis)
     _types.check_whole("jax_ext.ragged_all_to_all", [operand, output, *slices])
+    if jax.dtypes.issubdtype(operand.dtype, jax.dtypes.prng_key):
+        data = _send(jax.random.key_data(operand), jax.random.key_data(output), slices, peers)
+        return jax.random.wrap_key_data(data, impl=jax.random.key_impl(output))
     return _send(operand, output, slices, peers)
 
 

@@ -13,7 +13,7 @@ import numpy as np
 from jax import lax
 
 from jax_ext import _types
-from jax_ext._ops.products.operands import ceil_div
+from jax_ext._ops.products.operands import at_least_float32, ceil_div
 
 type Vectors = Sequence[jax.Array]  # The input offsets, the sizes and the output offsets.
 
@@ -42,7 +42,7 @@ class _Runs(NamedTuple):
         ends = self.sizes.cumsum(1, dtype=np.int32)
         which = jax.vmap(lambda ends: jnp.searchsorted(ends, positions, side="right"))(ends)
         shifts = jnp.take_along_axis(self.starts + self.sizes - ends, which, 1, mode="clip")
-        return jnp.where(positions < ends[:, -1:], positions + shifts, missing)
+        return jnp.where(positions[None] < ends[:, -1:], positions[None] + shifts, missing)
 
 
 def _both_ends(slices: Vectors, rows_here: int, rows_there: int, axis: Axis) -> tuple[_Runs, _Runs]:
@@ -78,8 +78,7 @@ def send(operand: jax.Array, output: jax.Array, slices: Vectors, axis: Axis) -> 
 
 
 def fetch(source: jax.Array, slices: Vectors, axis: Axis, rows: int) -> jax.Array:
-    wide = np.float32 if source.dtype.itemsize < 4 else source.dtype
-    total = jnp.zeros((rows, *source.shape[1:]), wide)
+    total = jnp.zeros((rows, *source.shape[1:]), at_least_float32(source.dtype))
     if total.size and source.size:
         sent, received = _both_ends(slices, rows, len(source), axis)
         total = _types.varying_over(total, jax.typeof(source).mat.varying)

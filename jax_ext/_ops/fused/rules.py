@@ -89,8 +89,12 @@ def fused_primitive(
         axis: Any, operands: Sequence[jax.Array], dims: Sequence[int | None], **params: Any
     ) -> Any:
         params["peers"].team._check_not_hidden_by(axis.name)
-        at_once = batch and batch(operands, dims, **params)
-        return at_once or bind_each(fused, operands, dims, **params)
+        if at_once := batch and batch(operands, dims, **params):
+            return at_once
+        if axis.spmd_name and any(dim is not None for dim in dims):
+            # The loop maps every result, also one that no mapped operand affects.
+            operands = [_types.varying_over(x, frozenset(axis.spmd_name)) for x in operands]
+        return bind_each(fused, operands, dims, **params)
 
     batching.fancy_primitive_batchers[fused] = batch_rule
     mlir.register_lowering(fused, mlir.lower_fun(composed))

@@ -18,7 +18,12 @@ from jax.typing import ArrayLike
 from jax_ext import _types
 from jax_ext._ops.products import groups as grouping
 from jax_ext._ops.products import matmul, matmul_kernel, ragged, ragged_kernel
-from jax_ext._ops.products.operands import default_precision, promoted, why_no_kernel
+from jax_ext._ops.products.operands import (
+    at_least_float32,
+    default_precision,
+    promoted,
+    why_no_kernel,
+)
 from jax_ext._ops.products.ragged_kernel import Form
 from jax_ext._ops.products.rules import bilinear_tangent, product_primitive
 
@@ -73,7 +78,7 @@ def gated_matmul(
 
 
 def _combine(gate: jax.Array, up: jax.Array, form: Form) -> jax.Array:
-    wide = jnp.promote_types(form.dtype, np.float32)
+    wide = at_least_float32(form.dtype)
     return (_ACTIVATIONS[form.activation](gate.astype(wide)) * up.astype(wide)).astype(form.dtype)
 
 

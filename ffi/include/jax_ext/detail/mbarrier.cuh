@@ -6,6 +6,10 @@
 #ifndef JAX_EXT_TIMEOUT_S
 #define JAX_EXT_TIMEOUT_S 600
 #endif
+// For a kernel whose waits depend on one for a peer, which should time out first and say why.
+#ifndef JAX_EXT_MBARRIER_GRACE_S
+#define JAX_EXT_MBARRIER_GRACE_S 0
+#endif
 
 namespace jax_ext {
 
@@ -43,7 +47,8 @@ class Mbarrier {
   __device__ __forceinline__ void wait(uint32_t parity) {
     if (try_wait(parity)) return;
     const uint64_t deadline =
-        detail::nanoseconds() + static_cast<uint64_t>(JAX_EXT_TIMEOUT_S * 1e9);
+        detail::nanoseconds() +
+        static_cast<uint64_t>((JAX_EXT_TIMEOUT_S + JAX_EXT_MBARRIER_GRACE_S) * 1e9);
     while (!try_wait(parity)) {
       if (detail::nanoseconds() > deadline) detail::end_kernel();
     }
