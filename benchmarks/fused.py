@@ -20,7 +20,7 @@ from thread_timing import NCCL_SUM, Timer, Times, allocate_for_each_way, announc
 
 import jax_ext
 from jax_ext._compiler.headers import KERNELS
-from jax_ext._launch import BuiltinCollective
+from jax_ext._launch import Builtin
 from jax_ext._ops.fused import norm_kernel, product_kernels
 from jax_ext._ops.products import matmul_kernel, matmul_tiling
 
@@ -149,7 +149,8 @@ def add_norm(
 ) -> jax_ext.Launch:
     (rows, width), results = x.shape, [jax_ext.Buffer(x.shape, BF16) for _ in range(2)]
     batch = norm_kernel.batch_of(at_once, width // 8, parts, threads // 32)
-    return BuiltinCollective(
+    return Builtin(
+        method="the norm alone",
         args=[x, *others, *results, norm_kernel.norm_problem(rows, width, 1e-6)],
         outputs=results,
         grid=min(rows // at_once * parts, budget),

@@ -5,6 +5,7 @@ from jax_ext._buffer import Buffer
 from jax_ext._collective import Shared, Team
 from jax_ext._compiler import CompileError
 from jax_ext._device import multiprocessor_count
+from jax_ext._explain import explain
 from jax_ext._kernel import kernel
 from jax_ext._launch import Launch
 from jax_ext._numpy import from_numpy, host_empty, to_numpy
@@ -32,6 +33,7 @@ __all__ = [
     "all_gather_matmul",
     "all_to_all",
     "collective_tuning",
+    "explain",
     "fp8",
     "from_numpy",
     "gated_matmul",

@@ -125,7 +125,8 @@ def _call(
     options = tuple(sorted(static.items()))
     bound = reference and Reference(reference, operand_tree, options, repr(options))
     axes = frozenset(plan.team._axes if plan.team else ())
-    results = kernel_p.bind(*_types.vary_alike(operands, axes), plan=plan, reference=bound)
+    with jax.named_scope(code.name):  # For profiles.
+        results = kernel_p.bind(*_types.vary_alike(operands, axes), plan=plan, reference=bound)
     # Without operands, the results have nothing to take their type from.
     results = [_types.varying_over(result, axes) for result in results]
     return jax.tree.unflatten(jax.tree.structure(launch.outputs), results)

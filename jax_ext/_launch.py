@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import jax
@@ -45,9 +45,10 @@ class Launch:
 
 
 @dataclass(frozen=True, kw_only=True)
-class BuiltinCollective(Launch):
-    """A launch with the settings that only the built-in collectives have."""
+class Builtin(Launch):
+    """A launch with the settings that only the built-in operations have."""
 
+    method: str  # Its tiles or algorithm, in words.
     host_call: tuple[int, ...] = ()  # How NCCL's host API can stand in for it.
     starts_early: bool = False  # While the kernel before it still runs.
 
@@ -70,6 +71,7 @@ class Plan:
     cluster: Triple
     shared_memory: int
     symmetric_buffers: tuple[int, ...]
+    method: str = ""
     host_call: tuple[int, ...] = ()
     starts_early: bool = False
 
@@ -121,8 +123,11 @@ def make_plan(code: Code, operands: Sequence[Buffer], launch: Launch) -> Plan:
         cluster,
         shared_memory,
         tuple(positions[buffer] for buffer in _symmetric_operands(launch, operands)),
-        *(launch.host_call, launch.starts_early) if isinstance(launch, BuiltinCollective) else (),
     )
+    if isinstance(launch, Builtin):
+        plan = replace(
+            plan, method=launch.method, host_call=launch.host_call, starts_early=launch.starts_early
+        )
     _check_collective(plan)
     return plan
 

@@ -14,6 +14,9 @@ from jax.interpreters import ad, batching, mlir, xla
 
 from jax_ext import _lowering, _routes, _types
 from jax_ext._launch import Plan
+from jax_ext._routes import Route
+
+PEERS_SHOW_LATER = "it needs peer access and one /dev/shm; without them the first run is an error"
 
 
 @dataclass(frozen=True)
@@ -57,8 +60,9 @@ def bind_each(
     primitive: Primitive, operands: Sequence[jax.Array], dims: Sequence[int | None], **params: Any
 ) -> tuple[list[jax.Array], list[int | None]]:
     """A batching rule that loops, for a primitive with a list of results."""
-    _types.check_whole(f"vmap of {primitive.name}", operands)
     mapped = {at: jnp.moveaxis(operands[at], d, 0) for at, d in enumerate(dims) if d is not None}
+    for at, x in mapped.items():
+        _types.check_unsplit(f"under vmap, operand {at} of {primitive.name}", x, 0)
 
     def bind(element: dict[int, jax.Array]) -> list[jax.Array]:
         return primitive.bind(*(element.get(at, x) for at, x in enumerate(operands)), **params)
@@ -92,10 +96,24 @@ def _lower_reference(
 def _lower_cuda(
     ctx: mlir.LoweringRuleContext, *operands: Any, plan: Plan, reference: Reference | None
 ) -> Any:
-    if reason := _lowering.why_unsupported(plan):
-        if reference is None:
-            raise RuntimeError(f"kernel '{plan.code.name}' cannot run here: {reason}")
-        _routes.report_fallback(f"kernel '{plan.code.name}'", reason, "its reference")
+    subject, reason = f"kernel '{plan.code.name}'", _lowering.why_unsupported(plan)
+    if reason and reference is None:
+        raise RuntimeError(f"{subject} cannot run here: {reason}")
+
+    def report(*arrays: jax.Array) -> list[jax.Array]:
+        if reason:
+            _routes.report_fallback(subject, arrays, reason, Route.REFERENCE)
+        elif 0 in plan.grid:
+            _routes.note_no_work(subject, arrays)
+        else:
+            if not plan.method:  # A built-in operation has spoken for its kernels.
+                needs = PEERS_SHOW_LATER if plan.team else "it can run on this GPU"
+                _routes.note_route(subject, arrays, Route.KERNEL, needs, is_final=not plan.team)
+            _routes.note(plan)
+        return []
+
+    mlir.lower_fun(report)(ctx, *operands)
+    if reason:
         return _lower_reference(ctx, *operands, plan=plan, reference=reference)
     if 0 in plan.grid:
         return mlir.lower_fun(functools.partial(_without_launch, plan))(ctx, *operands)

@@ -1,23 +1,91 @@
-"""Tells the user when a GPU runs something other than our kernel."""
+"""Tells the user which route a call takes on a GPU: by a warning, or through `explain`."""
 
+import enum
 import functools
 import os
 import warnings
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
 
 from jax_ext import _device
 
+NOTE_TARGET = "jax_ext_note"
 
-def report_fallback(operation: str, reason: str, substitute: str = "jax.lax") -> None:
-    if os.environ.get("JAX_EXT_STRICT", "0") not in ("", "0"):
+
+class Route(enum.StrEnum):
+    KERNEL = "kernel"
+    NCCL = "nccl"
+    LAX = "lax"
+    SEPARATE = "separate"
+    REFERENCE = "reference"
+    NONE = "none"
+
+    @property
+    def in_words(self) -> str:
+        return {
+            Route.KERNEL: "our kernel",
+            Route.NCCL: "NCCL's host API",
+            Route.LAX: "jax.lax",
+            Route.SEPARATE: "separate operations",
+            Route.REFERENCE: "its reference",
+            Route.NONE: "no kernel",
+        }[self]
+
+
+class Choice(NamedTuple):
+    operation: str
+    operands: tuple[str, ...]
+    route: Route
+    reason: str
+    is_final: bool
+
+
+class Notebook:
+    """What `explain` has been told. A custom call marks each note's place in the program."""
+
+    def __init__(self) -> None:
+        self.notes: list[object] = []
+
+
+# JAX's caches are keyed by it, so a program with notes is never one that runs.
+notebook = jax.make_user_context(None)
+
+
+def note(fact: object) -> None:
+    """Call it while tracing."""
+    if book := notebook.value:
+        jax.ffi.ffi_call(NOTE_TARGET, (), has_side_effect=True)(index=len(book.notes))
+        book.notes.append(fact)
+
+
+def note_route(
+    operation: str, operands: Sequence[Any], route: Route, reason: str, *, is_final: bool = True
+) -> None:
+    types = tuple(f"{x.dtype}{list(x.shape)}" for x in operands)
+    note(Choice(operation, types, route, reason, is_final))
+
+
+def note_no_work(operation: str, operands: Sequence[Any]) -> None:
+    note_route(operation, operands, Route.NONE, "there is nothing to compute or to send")
+
+
+def report_fallback(
+    operation: str, operands: Sequence[Any], reason: str, route: Route = Route.LAX
+) -> None:
+    if os.environ.get("JAX_EXT_STRICT", "0") not in ("", "0") and not notebook.value:
         raise RuntimeError(
             f"{operation} has no kernel here: {reason}. "
-            f"Unset JAX_EXT_STRICT to let it use {substitute}."
+            f"Unset JAX_EXT_STRICT to let it use {route.in_words}."
         )
-    report_route(operation, reason, substitute)
+    report_route(operation, operands, reason, route)
 
 
-def report_route(operation: str, reason: str, substitute: str) -> None:
-    _warn_once(f"{operation} uses {substitute}: {reason}")
+def report_route(operation: str, operands: Sequence[Any], reason: str, route: Route) -> None:
+    note_route(operation, operands, route, reason)
+    if not notebook.value:
+        _warn_once(f"{operation} uses {route.in_words}: {reason}")
 
 
 def why_not_hopper() -> str | None:

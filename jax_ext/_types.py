@@ -35,12 +35,30 @@ def is_partitioned(aval: ShapedArray) -> bool:
 
 
 def check_whole(operation: str, arrays: Sequence[jax.Array]) -> None:
+    check_summed(operation, arrays)
     for position, aval in enumerate(map(jax.typeof, arrays)):
-        if is_partitioned(aval) or aval.mat.unreduced or aval.sharding.spec.unreduced:
+        if is_partitioned(aval):
             raise ValueError(
                 f"{operation} takes whole arrays, but operand {position} is {aval}; "
-                "call it inside jax.shard_map, or reshard or reduce the operand first"
+                "call it inside jax.shard_map, or reshard the operand first"
             )
+
+
+def check_summed(operation: str, arrays: Sequence[jax.Array]) -> None:
+    for position, aval in enumerate(map(jax.typeof, arrays)):
+        if aval.mat.unreduced or aval.sharding.spec.unreduced:
+            raise ValueError(
+                f"{operation} takes no unreduced arrays, but operand {position} is {aval}; "
+                "reduce it first"
+            )
+
+
+def check_unsplit(subject: str, array: jax.Array, dim: int) -> None:
+    if (aval := jax.typeof(array)).sharding.spec.partitions[dim] is not None:
+        raise ValueError(
+            f"{subject} is {aval}, but its dimension {dim} must be whole; "
+            "call it inside jax.shard_map, or reshard the operand first"
+        )
 
 
 def result_type(operands: Sequence[Any], shape: Sequence[int], dtype: DTypeLike) -> ShapedArray:

@@ -124,9 +124,9 @@ def spills(code):
     return re.findall(r"\b(?:STL|LDL)\b", code)
 
 
-def run_python(*arguments, **options):
+def run_python(*arguments, prefix=(), **options):
     return subprocess.run(
-        [sys.executable, *map(str, arguments)],
+        [*prefix, sys.executable, *map(str, arguments)],
         capture_output=True,
         text=True,
         timeout=300,

@@ -2,6 +2,7 @@
 
 import logging
 import os
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -134,25 +135,56 @@ def test_cache_key_covers_every_input(compiles, tmp_path):
     assert [compiles(source), compiles(source)] == [True, False]
 
 
-def test_damaged_or_unwritable_cache(compiles, tmp_path, monkeypatch, caplog):
+def test_damaged_entry_is_built_again(compiles, tmp_path):
     source = Source("saxpy", SAXPY, "k.cu")
     compiles(source)
     (entry,) = (tmp_path / "cache").iterdir()
-    entry.write_bytes(entry.read_bytes()[:-100])
+    whole, binary = entry.read_bytes(), source.build(90, "")
+    entry.write_bytes(whole[:-100])
     assert [compiles(source), compiles(source)] == [True, False]
-    monkeypatch.setenv("JAX_EXT_CACHE_DIR", str(entry / "not a folder"))
-    assert compiles(source)
-    assert "cannot cache kernel saxpy" in caplog.text
+
+    entry = entry.with_name("other")
+    flips = [whole[:at] + bytes([~whole[at] & 255]) + whole[at + 1 :] for at in range(-200, -1)]
+    for damaged in [*flips, *(whole[:end] for end in range(0, len(whole), 97))]:
+        entry.write_bytes(damaged)
+        assert cache._read(entry) in (None, binary)
 
 
-def test_second_process_compiles_nothing(tmp_path):
-    program = """
-import logging, jax, jax_ext
+LOWER_A_KERNEL = """
+import logging, sys, jax, jax_ext
 logging.basicConfig()
 logging.getLogger("jax_ext").setLevel("INFO")
-x = jax.ShapeDtypeStruct((256, 256), "bfloat16")
-jax.jit(jax_ext.matmul).trace(x, x).lower(lowering_platforms=("cuda",))
+for value in sys.argv[1:]:
+    fill = jax_ext.kernel("__global__ void fill(int* x) { *x = VALUE; }", name="fill")(
+        lambda x: jax_ext.Launch(
+            args=[x], outputs=x, grid=1, block=1, constants={"VALUE": int(value)}
+        )
+    )
+    print(jax.jit(fill).trace(0).lower(lowering_platforms=("cuda",)).as_text())
 """
-    environment = {**os.environ, "JAX_EXT_CACHE_DIR": str(tmp_path)}
-    runs = [run_python("-c", program, env=environment, cwd=tmp_path) for _ in range(2)]
-    assert [(run.returncode, run.stderr.count("compiled")) for run in runs] == [(0, 1), (0, 0)]
+
+
+def lower_in_a_process(folder, *values, **options):
+    environment = {**os.environ, "JAX_EXT_CACHE_DIR": str(folder), "JAX_PLATFORMS": "cpu"}
+    run = run_python("-P", "-c", LOWER_A_KERNEL, *values, env=environment, **options)
+    assert run.returncode == 0, run.stderr
+    return run
+
+
+def test_eight_processes_fill_an_empty_cache(tmp_path):
+    folder, values = tmp_path / "not/yet", range(6)
+    with ThreadPoolExecutor(8) as threads:
+        runs = list(threads.map(lambda _: lower_in_a_process(folder, *values), range(8)))
+    later = lower_in_a_process(folder, *values)
+    assert {run.stdout for run in runs} == {later.stdout}
+    assert not any("cannot cache" in run.stderr for run in runs)
+    assert "compiled" not in later.stderr and len(list(folder.iterdir())) == len(values)
+
+
+def test_read_only_cache(tmp_path):
+    lower_in_a_process(tmp_path, 1)
+    tmp_path.chmod(0o500)
+    # Root would write there anyway.
+    prefix = ["setpriv", "--bounding-set=-dac_override"] if os.geteuid() == 0 else []
+    log = lower_in_a_process(tmp_path, 1, 2, prefix=prefix).stderr
+    assert log.count("compiled fill") == log.count("cannot cache kernel fill") == 1

@@ -18,6 +18,8 @@ from support import (
 )
 
 from jax_ext import matmul
+from jax_ext._ops.products import matmul_kernel
+from jax_ext._ops.products.matmul import Form, _with_kernel
 
 SHAPES = [
     ((3, 7), (7, 5)),
@@ -118,19 +120,23 @@ def test_shard_map(platform, check_vma):
     assert lower_for_gpu(run, a, b).count("@jax_ext_launch") == 3
 
 
-def test_explicit_mesh_takes_whole_operands():
-    a, b = small_operands((8, 8), (8, 8))
-    want = with_gradients(jnp.matmul)(a, b)
-    with jax.set_mesh(jax.make_mesh((4,), ("x",), devices=jax.devices("cpu"))):
-        assert_equal(jax.jit(with_gradients(matmul))(*jax.device_put((a, b), P())), want)
-        with pytest.raises(ValueError, match=r"operand 0 is .*shard_map"):
-            matmul(jax.device_put(a, P("x")), b)
+def test_any_letters_reach_the_kernel_in_the_right_order(monkeypatch):
+    def multiply(a, b, form):
+        y = (a.mT if form.transpose_a else a) @ (b.mT if form.transpose_b else b)
+        return y.sum(0) if form.sum_batch else y
 
-
-def test_auto_mesh_gives_the_whole_product():
-    mesh = jax.sharding.Mesh(jax.devices("cpu"), "x")
-    a, b = small_operands((8, 8), (8, 8))
-    assert_equal(matmul(jax.device_put(a, jax.NamedSharding(mesh, P("x"))), b), jnp.matmul(a, b))
+    monkeypatch.setattr(matmul_kernel, "multiply", multiply)
+    rng = np.random.default_rng(0)
+    for _ in range(100):
+        sides = dict(zip("uvwxy", rng.integers(1, 4, 5), strict=True))
+        absent_from = dict(zip(sides, rng.integers(0, 4, 5), strict=True))
+        a, b, result = (
+            "".join(c for c in rng.permutation(list(sides)) if absent_from[c] != array)
+            for array in range(3)
+        )
+        x, y = small_operands(*([sides[c] for c in letters] for letters in (a, b)), dtype="f4")
+        got = jax.jit(functools.partial(_with_kernel, form=Form(a, b, result, x.dtype, None)))(x, y)
+        assert_equal(got, [np.einsum(f"{a},{b}->{result}", x, y)])
 
 
 @pytest.mark.parametrize("dtypes", ["float32 float32", "int32 int8", "bfloat16 float16"])

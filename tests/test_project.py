@@ -17,6 +17,7 @@ PYTHON_LAYERS = [
     "__init__",
     "fp8",
     "symmetric",
+    "_explain",
     "_symmetric",
     "_numpy",
     "_views",
@@ -62,7 +63,7 @@ def test_python_imports_point_downward():
         layer = path.relative_to(ROOT).parts[1].removesuffix(".py")
         for package, *inside in imported(path):
             assert not (layer == "_compiler" and package in ("jax", "jaxlib")), path
-            assert "_src" not in inside, path
+            assert "_src" not in inside or layer == "_compat", path
             if package == "jax_ext":
                 assert inside[0] in PYTHON_LAYERS[PYTHON_LAYERS.index(layer) :], path
 

@@ -238,7 +238,7 @@ def test_out_sharding():
     (x, w, _), sizes = layer(8, 2), np.int32([3, 5])
     with jax.set_mesh(jax.make_mesh((4,), ("x",), devices=jax.devices("cpu"))):
         y = jax.jit(functools.partial(ragged_dot, out_sharding=P("x")))(x, w, sizes)
-        with pytest.raises(ValueError, match=r"operand 0 is .*shard_map"):
+        with pytest.raises(ValueError, match=r"lhs is .*dimension 0 must be whole.*shard_map"):
             ragged_dot(jax.device_put(x, P("x")), w, sizes)
     assert y.sharding.spec[0] == "x"
     assert_equal(y, grouped_product(x, w, sizes).astype(x.dtype))
@@ -251,7 +251,7 @@ def test_explicit_mesh_of_the_operands_alone(offset):
     y = ragged_dot(jax.device_put(x, jax.NamedSharding(mesh, P())), w, sizes, group_offset=offset)
     assert_equal(y, grouped_product(x, w, sizes).astype(x.dtype))
     batch = jax.device_put(np.stack(4 * [x]), jax.NamedSharding(mesh, P("x")))
-    with pytest.raises(ValueError, match=r"vmap of jax_ext_ragged_dot takes whole.*shard_map"):
+    with pytest.raises(ValueError, match=r"vmap, operand 0 of jax_ext_ragged_dot .*shard_map"):
         jax.vmap(ragged_dot, (0, None, None))(batch, w, sizes)
 
 

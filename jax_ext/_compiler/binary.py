@@ -1,6 +1,7 @@
 """A compiled kernel, and what its cubin says about it."""
 
 import struct
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -9,6 +10,8 @@ _CUDA_MACHINE = 190
 _SECTION_IN_FILE = (1, 2, 3)  # Code and data, symbols, strings.
 _SIZED_ATTRIBUTE = 4
 _PARAMETER, _LARGE_PARAMETER = 0x17, 0x45
+_REGISTERS, _STACK_BYTES = 0x2F, 0x12
+_RESERVED_SHARED_BYTES = 1024  # From Hopper on, a kernel's section includes the driver's part.
 
 
 class CompileError(Exception):
@@ -24,12 +27,36 @@ class ParameterType(NamedTuple):
     pointee: str | None = None
 
 
+class Resources(NamedTuple):
+    registers: int
+    static_shared_bytes: int
+    local_bytes: int
+
+
+class _Section(NamedTuple):
+    data: bytes
+    size: int  # Shared memory has a size, and no data.
+    info: int  # For code, the index of its symbol.
+
+
 @dataclass(frozen=True)
 class Binary:
     cubin: bytes
     symbol: str
     capability: int  # 90 for Hopper.
     parameters: tuple[ParameterType, ...]
+
+    def resources(self) -> Resources:
+        sections = _sections(self.cubin)
+        index = struct.pack("<I", sections[f".text.{self.symbol}"].info & 0xFFFFFF)
+        facts = {
+            attribute: int.from_bytes(value[4:], "little")
+            for attribute, value in _attributes(sections[".nv.info"])
+            if value.startswith(index)
+        }
+        shared = sections.get(f".nv.shared.{self.symbol}")
+        static = shared.size - _RESERVED_SHARED_BYTES * (self.capability >= 90) if shared else 0
+        return Resources(facts[_REGISTERS], max(static, 0), facts[_STACK_BYTES])
 
 
 def read_cubin(cubin: bytes, symbol: str) -> Binary:
@@ -49,29 +76,37 @@ def read_cubin(cubin: bytes, symbol: str) -> Binary:
     return Binary(cubin, symbol, capability, tuple(map(ParameterType, sizes)))
 
 
-def _sections(elf: bytes) -> dict[str, bytes]:
+def _sections(elf: bytes) -> dict[str, _Section]:
     magic, machine, segments, table = struct.unpack_from("<4s14xH12xQQ", elf)
     if (magic, machine) != (_ELF_MAGIC, _CUDA_MACHINE):
         raise ValueError("wrong header")
     segment_size, segment_count, row_size, count, names_index = struct.unpack_from("<5H", elf, 54)
-    rows = [struct.unpack_from("<II16xQQ24x", elf, table + i * row_size) for i in range(count)]
+    rows = [struct.unpack_from("<II16xQQ4xI16x", elf, table + i * row_size) for i in range(count)]
     # The driver is given no length, so it would read past the end of a truncated file.
-    ends = [offset + size for _, kind, offset, size in rows if kind in _SECTION_IN_FILE]
+    ends = [offset + size for _, kind, offset, size, _ in rows if kind in _SECTION_IN_FILE]
     if max(*ends, segments + segment_size * segment_count) > len(elf):
         raise ValueError("truncated")
     names = rows[names_index][2]
     return {
-        elf[names + name : elf.index(0, names + name)].decode(): elf[offset : offset + size]
-        for name, _, offset, size in rows
+        elf[names + name : elf.index(0, names + name)].decode(): _Section(
+            elf[offset : offset + size], size, info
+        )
+        for name, _, offset, size, info in rows
     }
 
 
-def _parameter_sizes(attributes: bytes) -> list[int]:
-    sizes, at = {}, 0
-    while at < len(attributes):
-        form, attribute, length = struct.unpack_from("<BBH", attributes, at)
+def _attributes(section: _Section) -> Iterator[tuple[int, bytes]]:
+    at = 0
+    while at < section.size:
+        form, attribute, length = struct.unpack_from("<BBH", section.data, at)
+        start, at = at + 4, at + 4 + (length if form == _SIZED_ATTRIBUTE else 0)
+        yield attribute, section.data[start:at]
+
+
+def _parameter_sizes(section: _Section) -> list[int]:
+    sizes = {}
+    for attribute, value in _attributes(section):
         if attribute in (_PARAMETER, _LARGE_PARAMETER):
-            position, packed = struct.unpack_from("<8xH2xI", attributes, at)
+            position, packed = struct.unpack("<4xH2xI", value)
             sizes[position] = packed >> 18 if attribute == _PARAMETER else packed & 0xFFFF
-        at += 4 + (length if form == _SIZED_ATTRIBUTE else 0)
     return [size for _, size in sorted(sizes.items())]

@@ -22,18 +22,15 @@ _in_memory: dict[Path, Binary] = {}
 def cached(name: str, inputs: object, build: Callable[[], Binary]) -> Binary:
     """Returns `build()`, unless it has run before for `inputs` of the same repr."""
     path = _folder() / f"{hashlib.sha256(repr((_LAYOUT, name, inputs)).encode()).hexdigest()}.zip"
-    if path not in _in_memory:
+    if not (binary := _in_memory.get(path) or _read(path)):
+        start = time.perf_counter()
+        binary = build()
+        _log.info("compiled %s in %.2f s", name, time.perf_counter() - start)
         try:
-            _in_memory[path] = _read(path)
-        except (OSError, zipfile.BadZipFile, KeyError):
-            start = time.perf_counter()
-            _in_memory[path] = build()
-            _log.info("compiled %s in %.2f s", name, time.perf_counter() - start)
-            try:
-                _write(path, _in_memory[path])
-            except OSError as error:
-                _log.warning("cannot cache kernel %s: %s; set JAX_EXT_CACHE_DIR", name, error)
-    return _in_memory[path]
+            _write(path, binary)
+        except OSError as error:
+            _log.warning("cannot cache kernel %s: %s; set JAX_EXT_CACHE_DIR", name, error)
+    return _in_memory.setdefault(path, binary)
 
 
 def _folder() -> Path:
@@ -41,11 +38,14 @@ def _folder() -> Path:
     return Path(os.environ.get("JAX_EXT_CACHE_DIR") or default)
 
 
-def _read(path: Path) -> Binary:
-    with zipfile.ZipFile(path) as entry:  # Its checksums catch a damaged entry.
-        symbol, capability, parameters = json.loads(entry.read("kernel.json"))
-        types = tuple(ParameterType(*parameter) for parameter in parameters)
-        return Binary(entry.read("kernel.cubin"), symbol, capability, types)
+def _read(path: Path) -> Binary | None:
+    try:
+        with zipfile.ZipFile(path) as entry:  # Its checksums catch damaged contents.
+            symbol, capability, parameters = json.loads(entry.read("kernel.json"))
+            types = tuple(ParameterType(*parameter) for parameter in parameters)
+            return Binary(entry.read("kernel.cubin"), symbol, capability, types)
+    except Exception:  # A damaged header raises errors of many kinds.
+        return None
 
 
 def _write(path: Path, binary: Binary) -> None:

@@ -21,16 +21,16 @@ def split_axes(axis_name: Hashable) -> tuple[tuple[Hashable, ...], tuple[Hashabl
     return tuple(n for n in names if n in manual), tuple(n for n in names if n not in manual)
 
 
-def leave_to_lax(name: str, reason: str) -> None:
-    if jax.default_backend() == "gpu":
-        _routes.report_fallback(f"jax_ext.{name}", reason)
+def leave_to_lax(name: str, x: Any, reason: str) -> None:
+    if jax.default_backend() == "gpu" or _routes.notebook.value:
+        _routes.report_fallback(f"jax_ext.{name}", [*map(jax.typeof, jax.tree.leaves(x))], reason)
 
 
-def team_along(name: str, axis_name: Hashable, groups: Groups) -> Team | None:
+def team_along(name: str, x: Any, axis_name: Hashable, groups: Groups) -> Team | None:
     """None unless all the axes are the mesh's."""
     axes, local = split_axes(axis_name)
     if axes and local:
-        leave_to_lax(name, f"axis_name mixes the mesh's axes with {local}")
+        leave_to_lax(name, x, f"axis_name mixes the mesh's axes with {local}")
     return Team(axes, axis_index_groups=groups) if axes and not local else None
 
 
@@ -44,7 +44,7 @@ def over_leaves(
     ours: Callable[[jax.Array, Collective], jax.Array],
     with_lax: Callable[[Any], Any],
 ) -> Any:
-    if not (team := team_along(name, axis_name, groups)):
+    if not (team := team_along(name, x, axis_name, groups)):
         return with_lax(x)
     collective = Collective(name, pattern, team, tuning.current())
 
@@ -52,7 +52,7 @@ def over_leaves(
         array = jnp.asarray(leaf)
         manual = jax.typeof(array).mat
         if manual.unreduced | manual.reduced:
-            leave_to_lax(name, "the operand is typed unreduced or reduced")
+            leave_to_lax(name, array, "the operand is typed unreduced or reduced")
             return with_lax(array)
         return ours(array, collective)
 

@@ -47,7 +47,7 @@ def all_gather(
 
     def ours(array: jax.Array, collective: Collective) -> jax.Array:
         if to == "reduced":
-            dispatch.leave_to_lax("all_gather", "to is 'reduced'")
+            dispatch.leave_to_lax("all_gather", array, "to is 'reduced'")
             return with_lax(array)
         gathered = _move(array, collective, invariant=to == "invarying")
         return dispatch.join_from_ranks("axis", gathered, axis, tiled)

@@ -14,7 +14,7 @@ from jax_ext._buffer import Buffer
 from jax_ext._collective import Shared, Team
 from jax_ext._compiler.headers import KERNELS
 from jax_ext._kernel import kernel
-from jax_ext._launch import BuiltinCollective, Launch
+from jax_ext._launch import Builtin, Launch
 from jax_ext._ops.collectives.tuning import (
     PACKET_BYTES,
     THREADS,
@@ -75,17 +75,10 @@ def run(x: jax.Array, collective: Collective) -> jax.Array:
 
 
 def _launch(x: jax.Array, collective: Collective) -> jax.Array:
-    ranks = collective.team.size
-    packets = -(-Buffer(x.shape[collective.pattern.scatters :], x.dtype).nbytes // PACKET_BYTES)
-    tuning = collective.tuning
-    chosen = schedule(collective.pattern, ranks, packets, tuning, tuning.multiprocessors)
-    file = (
-        "push"
-        if chosen.pushes
-        else "direct_reduce"
-        if collective.pattern.reduces
-        else "direct_copy"
-    )
+    pattern, tuning = collective.pattern, collective.tuning
+    packets = -(-Buffer(x.shape[pattern.scatters :], x.dtype).nbytes // PACKET_BYTES)
+    chosen = schedule(pattern, collective.team.size, packets, tuning, tuning.multiprocessors)
+    file = "push" if chosen.pushes else "direct_reduce" if pattern.reduces else "direct_copy"
     return _kernel(file, f"jax_ext_{collective.name}")(x, collective=collective, chosen=chosen)
 
 
@@ -96,7 +89,7 @@ def _kernel(file: str, name: str) -> Callable[..., jax.Array]:
 
 
 def _describe(x: Buffer, *, collective: Collective, chosen: Schedule) -> Launch:
-    team, packets = collective.team, chosen.packets
+    team, pattern, packets = collective.team, collective.pattern, chosen.packets
     in_place = chosen.shares_result and not chosen.pushes
     y = x if in_place else Buffer(collective.result_shape(x.shape), x.dtype)
     whole = max(x.nbytes, y.nbytes) // PACKET_BYTES
@@ -110,17 +103,18 @@ def _describe(x: Buffer, *, collective: Collective, chosen: Schedule) -> Launch:
     if chosen.pushes:
         block_packets = -(-packets // chosen.blocks)
         args = [team, x, y, whole, packets, block_packets, packed_routes]
-        shared_memory = collective.pattern.reduces * team.size * block_packets * PACKET_BYTES
-    elif collective.pattern.reduces:
+        shared_memory = pattern.reduces * team.size * block_packets * PACKET_BYTES
+    elif pattern.reduces:
         args = [team, Shared(x, symmetric=collective.tuning.symmetric), y, whole, packets]
     else:
         args = [team, x, Shared(y), packets, packed_routes]
 
-    element = x.dtype if collective.pattern.reduces else np.dtype(np.uint8)
+    element = x.dtype if pattern.reduces else np.dtype(np.uint8)
     is_float = jnp.issubdtype(element, np.floating)
     wide = _accumulator(element, collective.operation)
-    chunk_bytes = x.nbytes // (team.size if collective.pattern.scatters else 1)
-    return BuiltinCollective(
+    chunk_bytes = x.nbytes // (team.size if pattern.scatters else 1)
+    return Builtin(
+        method=chosen.in_words,
         args=args,
         outputs=y,
         grid=chosen.blocks,
@@ -128,16 +122,16 @@ def _describe(x: Buffer, *, collective: Collective, chosen: Schedule) -> Launch:
         shared_memory=shared_memory,
         constants={
             **reduction_constants(team, element, collective.operation),
-            **exchange_constants(chosen, collective.pattern, x.nbytes % PACKET_BYTES),
+            **exchange_constants(chosen, pattern, x.nbytes % PACKET_BYTES),
         },
         starts_early=chosen.pushes,
         host_call=(
-            int(collective.pattern),
+            int(pattern),
             chunk_bytes // element.itemsize,
             _NCCL_TYPES[wide.name],
             _NCCL_OPERATIONS[collective.operation],
             element.itemsize if is_float and wide != element else 0,
-            *(routes[0, : team.size].tolist() if collective.pattern == Pattern.PERMUTE else ()),
+            *(routes[0, : team.size].tolist() if pattern == Pattern.PERMUTE else ()),
         ),
     )
 

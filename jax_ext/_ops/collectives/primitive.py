@@ -14,10 +14,12 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir, xla
 from jax.sharding import get_abstract_mesh
 
-from jax_ext import _routes, _types
+from jax_ext import _collective, _lowering, _routes, _types
 from jax_ext._ops.collectives import kernels
 from jax_ext._ops.collectives.kernels import Collective
 from jax_ext._ops.collectives.tuning import Pattern
+from jax_ext._ops.rules import with_context
+from jax_ext._routes import Route
 
 collective_p = Primitive("jax_ext_collective")
 collective_p.def_impl(functools.partial(xla.apply_primitive, collective_p))
@@ -36,9 +38,8 @@ def bind(x: jax.Array, collective: Collective, *, invariant: bool = False) -> ja
 
 @collective_p.def_abstract_eval
 def _result_type(x: ShapedArray, *, collective: Collective, invariant: bool) -> ShapedArray:
-    spec = (None,) * collective.pattern.gathers + tuple(x.sharding.spec.partitions)[
-        collective.pattern.scatters :
-    ]
+    pattern = collective.pattern
+    spec = (None,) * pattern.gathers + tuple(x.sharding.spec.partitions)[pattern.scatters :]
     return x.update(
         shape=collective.result_shape(x.shape),
         sharding=x.sharding.update(spec=x.sharding.spec.update(partitions=spec)),
@@ -93,14 +94,11 @@ def _batch(
     invariant: bool,
 ) -> tuple[jax.Array, int | None]:
     collective.team._check_not_hidden_by(axis.name)
-    (x,), (dim,) = operands, dims
-    if dim == 0 and collective.pattern.scatters:
+    (x,), (dim,), pattern = operands, dims, collective.pattern
+    if dim == 0 and pattern.scatters:
         x, dim = jnp.swapaxes(x, 0, 1), 1
     result = collective_p.bind(x, collective=collective, invariant=invariant)
-    return (
-        result,
-        None if dim is None else dim - collective.pattern.scatters + collective.pattern.gathers,
-    )
+    return result, None if dim is None else dim - pattern.scatters + pattern.gathers
 
 
 def _with_lax(x: jax.Array, *, collective: Collective, invariant: bool) -> jax.Array:
@@ -134,15 +132,23 @@ def _ppermute_in_mesh_order(
     return lax.ppermute(x, ordered, [renumbered[list(pair)].tolist() for pair in pairs])
 
 
-def _on_gpu(x: jax.Array, *, collective: Collective, invariant: bool) -> jax.Array:
-    shape = collective.result_shape(x.shape)
-    if x.size == 0 or (collective.pattern == Pattern.PERMUTE and not collective.pairs):
-        return jnp.zeros_like(x, shape=shape)
-    if collective.team.size == 1:
-        return x.reshape(shape)
+def _on_gpu(
+    ctx: mlir.LoweringRuleContext, x: jax.Array, *, collective: Collective, invariant: bool
+) -> jax.Array:
+    operation, shape = f"jax_ext.{collective.name}", collective.result_shape(x.shape)
+    gives_zeros = x.size == 0 or (collective.pattern == Pattern.PERMUTE and not collective.pairs)
+    if gives_zeros or collective.team.size == 1:
+        _routes.note_no_work(operation, [x])
+        return jnp.zeros_like(x, shape=shape) if gives_zeros else x.reshape(shape)
     if reason := kernels.why_unsupported(x, collective):
-        _routes.report_fallback(f"jax_ext.{collective.name}", reason)
+        _routes.report_fallback(operation, [x], reason)
         return _with_lax(x, collective=collective, invariant=invariant)
+    # The call is the same for both routes. The handler picks one at the group's first run.
+    mesh = _lowering.mesh_of(ctx)
+    reason = _collective.why_out_of_reach(collective.team._replica_groups(mesh), mesh)
+    route = Route.NCCL if reason else Route.KERNEL
+    reason = reason or "it needs peer access and one /dev/shm; without them NCCL's host API serves"
+    _routes.note_route(operation, [x], route, reason, is_final=False)
     return kernels.run(x, collective)
 
 
@@ -150,6 +156,4 @@ ad.defjvp(collective_p, _jvp)
 ad.primitive_transposes[collective_p] = _transpose
 batching.fancy_primitive_batchers[collective_p] = _batch
 mlir.register_lowering(collective_p, mlir.lower_fun(_with_lax, multiple_results=False))
-mlir.register_lowering(
-    collective_p, mlir.lower_fun(_on_gpu, multiple_results=False), platform="cuda"
-)
+mlir.register_lowering(collective_p, with_context(_on_gpu, multiple_results=False), platform="cuda")

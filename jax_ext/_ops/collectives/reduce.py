@@ -75,7 +75,7 @@ def _reduce(operation: str, x: Any, axis_name: Hashable, groups: dispatch.Groups
         if local:
             raise ValueError(f"axis_index_groups needs mesh axes; reduce {local} separately")
         if len(set(map(len, checked_groups(groups, lax.axis_size(axes))))) > 1:
-            dispatch.leave_to_lax(name, "axis_index_groups has groups of different sizes")
+            dispatch.leave_to_lax(name, x, "axis_index_groups has groups of different sizes")
             return with_lax(x)
 
     def ours(array: jax.Array, collective: Collective) -> jax.Array:

@@ -119,6 +119,10 @@ class Schedule(NamedTuple):
     threads: tuple[int, int]
     items: int  # The packets of a chunk that a thread takes at once.
 
+    @property
+    def in_words(self) -> str:
+        return ("push" if self.pushes else "direct") + " in two shots" * self.shares_result
+
 
 def schedule(
     pattern: Pattern, ranks: int, packets: int, tuning: Tuning, most_blocks: int

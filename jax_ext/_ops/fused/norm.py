@@ -16,8 +16,9 @@ from jax.typing import ArrayLike
 from jax_ext._ops.collectives.reduce import psum
 from jax_ext._ops.collectives.tuning import Pattern
 from jax_ext._ops.fused import norm_kernel
-from jax_ext._ops.fused.rules import Peers, Results, fused_primitive, peers_along
+from jax_ext._ops.fused.rules import Peers, fused_primitive, peers_along
 from jax_ext._ops.products.operands import DType, at_least_float32, check_arrays
+from jax_ext._ops.rules import Results
 from jax_ext._types import varying_over
 
 

@@ -12,7 +12,7 @@ from jax_ext._buffer import Buffer
 from jax_ext._collective import Shared
 from jax_ext._compiler.headers import KERNELS
 from jax_ext._kernel import kernel
-from jax_ext._launch import BuiltinCollective, Launch
+from jax_ext._launch import Builtin, Launch
 from jax_ext._ops.collectives.kernels import exchange_constants, reduction_constants
 from jax_ext._ops.collectives.tuning import (
     PACKET_BYTES,
@@ -22,10 +22,10 @@ from jax_ext._ops.collectives.tuning import (
     push_in_blocks,
     schedule,
 )
-from jax_ext._ops.fused.rules import Peers, Results
-from jax_ext._ops.products.operands import aligned, ceil_div
+from jax_ext._ops.fused.rules import Peers
+from jax_ext._ops.products.operands import FLOATS, aligned, ceil_div
+from jax_ext._ops.rules import Results
 
-_FLOATS = ("bfloat16", "float16", "float32")
 _SEGMENT = 32  # Packets, one for each lane of a warp.
 _HELD_BYTES = 128  # Of the residual, by one thread.
 _PROBLEM = np.dtype([("rows", np.int32), ("inverse_width", np.float32), ("eps", np.float32)])
@@ -58,8 +58,8 @@ def _most_items(x: Any, residual: Any) -> int:
 
 def why_unsupported(x: Any, residual: Any, weight: Any, *, eps: float) -> str | None:
     for array in (x, residual, weight):
-        if array.dtype.name not in _FLOATS:
-            return f"the kernel takes {', '.join(_FLOATS)}, not {array.dtype}"
+        if array.dtype.name not in FLOATS:
+            return f"the kernel takes {', '.join(FLOATS)}, not {array.dtype}"
     if weight.size > (most := THREADS * _HELD_BYTES // residual.dtype.itemsize):
         return f"the kernel takes rows of up to {most} {residual.dtype}, not {weight.size}"
     if x.size // weight.size > 2**30:
@@ -159,7 +159,8 @@ def _describe(
     # What push_norm.cu receives, and with two shots what it adds.
     portions = peers.team.size * (1 + chosen.shares_result)
     shared_memory = portions * chosen.packets // chosen.blocks * PACKET_BYTES
-    return BuiltinCollective(
+    return Builtin(
+        method=chosen.in_words,
         args=[peers.team, terms, residual, weight, *results, norm_problem(x.shape[0], width, eps)],
         outputs=[*results, *[x] * (chosen.shares_result and not chosen.pushes)],
         grid=chosen.blocks,

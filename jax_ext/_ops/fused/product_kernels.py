@@ -12,15 +12,10 @@ from jax_ext._kernel import kernel
 from jax_ext._launch import Launch
 from jax_ext._ops.collectives.kernels import reduction_constants
 from jax_ext._ops.collectives.tuning import PACKET_BYTES
-from jax_ext._ops.fused.rules import Peers, Results
+from jax_ext._ops.fused.rules import Peers
+from jax_ext._ops.products import matmul_tiling
 from jax_ext._ops.products.matmul_kernel import Form, dense_constants, tile_fields
-from jax_ext._ops.products.matmul_tiling import (
-    PANEL,
-    Problem,
-    Tiling,
-    candidates,
-    estimated_microseconds,
-)
+from jax_ext._ops.products.matmul_tiling import PANEL, Problem, Tiling
 from jax_ext._ops.products.operands import (
     aligned,
     ceil_div,
@@ -30,6 +25,7 @@ from jax_ext._ops.products.operands import (
     why_no_kernel,
     with_aligned_rows,
 )
+from jax_ext._ops.rules import Results
 
 # A band ends with a fence that waits for the link, so a block should have this much to send first.
 _BAND_BYTES_A_BLOCK = 24 << 10
@@ -48,9 +44,8 @@ def why_unsupported(x: Any, w: Any, *, form: Form, **_: bool) -> str | None:
 def choose_tiling(problem: Problem, multiprocessors: int) -> Tiling:
     # Blocks wait for each other, so all must run at once. Larger clusters might not fit the chip.
     most = min(2, multiprocessors)
-    return min(
-        (t for t in candidates(problem) if t.split_k == 1 and t.cluster_size <= most),
-        key=lambda tiling: estimated_microseconds(problem, tiling, multiprocessors),
+    return matmul_tiling.choose_tiling(
+        problem, multiprocessors, lambda t: t.split_k == 1 and t.cluster_size <= most
     )
 
 

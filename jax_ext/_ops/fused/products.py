@@ -17,10 +17,11 @@ from jax_ext import _types
 from jax_ext._ops.collectives.exchange import all_gather, psum_scatter
 from jax_ext._ops.collectives.tuning import Pattern
 from jax_ext._ops.fused import product_kernels
-from jax_ext._ops.fused.rules import Peers, Results, fused_primitive, peers_along
+from jax_ext._ops.fused.rules import Peers, fused_primitive, peers_along
 from jax_ext._ops.products import matmul
 from jax_ext._ops.products.matmul_kernel import Form
 from jax_ext._ops.products.operands import default_precision, promoted
+from jax_ext._ops.rules import Results
 
 
 def all_gather_matmul(x: ArrayLike, w: ArrayLike, axis_name: Hashable) -> jax.Array:
@@ -80,6 +81,16 @@ def _plain_form(x: jax.Array) -> Form:
     return Form(False, False, False, x.dtype, default_precision())
 
 
+def _product(x: jax.Array, w: jax.Array, form: Form) -> jax.Array:
+    weights = "nk" if form.transpose_b else "kn"
+    return matmul.product(x, w, matmul.Form("mk", weights, "mn", form.dtype, form.precision))
+
+
+def _weights_gradient(x: jax.Array, g: jax.Array, form: Form) -> jax.Array:
+    weights = "nk" if form.transpose_b else "kn"
+    return matmul.product(x, g, matmul.Form("mk", "mn", weights, form.dtype, form.precision))
+
+
 def _gather(x: jax.Array, w: jax.Array, peers: Peers, form: Form, keep_rows: bool) -> Results:
     operands = _types.vary_alike([x, w], peers.axes)
     return gather_p.bind(*operands, peers=peers, form=form, keep_rows=keep_rows)
@@ -114,13 +125,13 @@ def _gather_composed(
     x: jax.Array, w: jax.Array, *, peers: Peers, form: Form, keep_rows: bool
 ) -> Results:
     gathered = _gathered(x, peers)
-    return [matmul.product(gathered, w, form), gathered][: 1 + keep_rows]
+    return [_product(gathered, w, form), gathered][: 1 + keep_rows]
 
 
 def _scatter_composed(
     x: jax.Array, w: jax.Array, *addends: jax.Array, peers: Peers, form: Form
 ) -> Results:
-    return [_scattered(sum(addends, matmul.product(x, w, form)), peers)]
+    return [_scattered(sum(addends, _product(x, w, form)), peers)]
 
 
 def _has_work(x: Any, w: Any, *addends: Any, peers: Peers, **_: Any) -> bool:
@@ -137,7 +148,7 @@ def _gather_jvp(
 ) -> Any:
     (x, w), (dx, dw) = primals, tangents
     y, *gathered = _gather(x, w, peers, form, keep_rows or not _is_zero(dw))
-    terms = [] if _is_zero(dw) else [matmul.product(gathered[0], dw, form)]
+    terms = [] if _is_zero(dw) else [_product(gathered[0], dw, form)]
     kept = gathered[:keep_rows]
     if _is_zero(dx):
         return [y, *kept], [*terms, *(ad.Zero(jax.typeof(rows).to_tangent_aval()) for rows in kept)]
@@ -148,7 +159,7 @@ def _gather_jvp(
 def _scatter_jvp(primals: Results, tangents: Sequence[Any], *, peers: Peers, form: Form) -> Any:
     (x, w, *addends), (dx, dw, *daddends) = primals, tangents
     terms = [term for term in daddends if not _is_zero(term)]
-    terms += [] if _is_zero(dw) else [matmul.product(x, dw, form)]
+    terms += [] if _is_zero(dw) else [_product(x, dw, form)]
     addend = [sum(terms[1:], terms[0])] if terms else []
     dy = _scattered(addend[0], peers) if _is_zero(dx) else _scatter(dx, w, addend, peers, form)
     return [_scatter(x, w, addends, peers, form)], [dy]
@@ -163,7 +174,7 @@ def _gather_transpose(
 ) -> list[Any]:
     g, addends = cotangents[0], [h for h in cotangents[1:] if not _is_zero(h)]
     if not ad.is_undefined_primal(x):
-        dw = None if _is_zero(g) else matmul.cotangent_of_b(g, _gathered(x, peers), w, form=form)
+        dw = None if _is_zero(g) else _weights_gradient(_gathered(x, peers), g, form)
         return [None, dw]
     if _is_zero(g):
         return [_scattered(addends[0], peers) if addends else None, None]
@@ -182,7 +193,7 @@ def _scatter_transpose(
     else:
         gathered = [_gathered(g, peers)]
     if ad.is_undefined_primal(w):
-        dw = matmul.cotangent_of_b(gathered[0], x, w, form=form)
+        dw = _weights_gradient(x, gathered[0], form)
     return [dx, dw, *(gathered[0] if wanted else None for wanted in linear)]
 
 

@@ -16,8 +16,9 @@ from jax.typing import ArrayLike
 from jax_ext import _types
 from jax_ext._collective import checked_groups
 from jax_ext._ops.fused import ragged_kernels, ragged_lax
-from jax_ext._ops.fused.rules import Peers, Results, fused_primitive, peers_along
+from jax_ext._ops.fused.rules import Peers, fused_primitive, peers_along
 from jax_ext._ops.products.operands import as_int32, check_arrays
+from jax_ext._ops.rules import Results
 
 
 def ragged_all_to_all(

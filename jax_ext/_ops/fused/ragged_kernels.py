@@ -10,12 +10,10 @@ from jax_ext._buffer import Buffer
 from jax_ext._collective import Shared
 from jax_ext._compiler.headers import KERNELS
 from jax_ext._kernel import kernel
-from jax_ext._launch import Launch
+from jax_ext._launch import Builtin, Launch
 from jax_ext._ops.collectives.tuning import PACKET_BYTES, THREADS
 from jax_ext._ops.fused.rules import Peers
-from jax_ext._ops.products.operands import ceil_div, int_struct
-
-_SUMMED = ("bfloat16", "float16", "float32")
+from jax_ext._ops.products.operands import FLOATS, ceil_div, int_struct
 
 
 def _row_bytes(x: Any) -> int:
@@ -29,8 +27,8 @@ def why_no_send(operand: Any, *_: Any) -> str | None:
 
 
 def why_no_fetch(source: Any, *_: Any, rows: int) -> str | None:
-    if source.dtype.name not in _SUMMED:
-        return f"the kernel adds {', '.join(_SUMMED)}, not {source.dtype}"
+    if source.dtype.name not in FLOATS:
+        return f"the kernel adds {', '.join(FLOATS)}, not {source.dtype}"
     return why_no_send(source)
 
 
@@ -61,7 +59,8 @@ def _launch(
         rows_there=there.shape[0],
         row_units=_row_bytes(here) // unit,
     )
-    return Launch(
+    return Builtin(
+        method=f"direct, in units of {unit} bytes",
         args=[peers.team, *arrays, *slices, problem],
         outputs=result,
         grid=min(ceil_div(max(here.nbytes, there.nbytes), THREADS * unit), peers.blocks),

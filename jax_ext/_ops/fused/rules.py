@@ -1,21 +1,20 @@
 """What the fused operations' primitives have in common: their peers, and their choice of route."""
 
 import dataclasses
-import functools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 from jax.extend.core import Primitive
-from jax.interpreters import batching, mlir, xla
+from jax.interpreters import batching, mlir
 
 from jax_ext import _collective, _lowering, _routes, _types
 from jax_ext._collective import Team
 from jax_ext._ops.collectives import dispatch, kernels, primitive, tuning
 from jax_ext._ops.collectives.tuning import Pattern, Tuning
-from jax_ext._primitive import bind_each
-
-type Results = Sequence[jax.Array]
+from jax_ext._ops.rules import Results, new_primitive, with_context
+from jax_ext._primitive import PEERS_SHOW_LATER, bind_each
+from jax_ext._routes import Route
 
 _NAMES = {
     Pattern.ALL_REDUCE: "psum",
@@ -49,7 +48,7 @@ def peers_along(
 ) -> Peers | None:
     """None if a `vmap` binds any of the axes."""
     _types.check_whole(f"jax_ext.{name}", operands)
-    team = dispatch.team_along(name, axis_name, groups)
+    team = dispatch.team_along(name, operands, axis_name, groups)
     return Peers(team, dataclasses.replace(tuning.current(), symmetric=False)) if team else None
 
 
@@ -68,22 +67,20 @@ def fused_primitive(
     `composed` does the same in separate operations. It also serves where there is nothing to fuse,
     which `has_work` tells. `batch` is a batching rule that returns None where a loop must do.
     """
-    fused = Primitive(operation.replace(".", "_"))
-    fused.multiple_results = True
-    fused.def_impl(functools.partial(xla.apply_primitive, fused))
-    fused.def_abstract_eval(result_types)
+    fused = new_primitive(operation, result_types)
 
     def on_gpu(ctx: mlir.LoweringRuleContext, *operands: Any, peers: Peers, **params: Any) -> Any:
-        route, substitute = composed, "separate operations"
-        if has_work(*ctx.avals_in, peers=peers, **params):
-            mesh = _lowering.mesh_of(ctx)
-            if reason := _collective.why_out_of_reach(peers.team._replica_groups(mesh), mesh):
-                _routes.report_route(operation, reason, substitute)
-            elif reason := _routes.why_not_hopper() or why_unsupported(*ctx.avals_in, **params):
-                _routes.report_fallback(operation, reason, substitute)
-            else:
-                route = with_kernel
-        return mlir.lower_fun(route)(ctx, *operands, peers=peers, **params)
+        mesh = _lowering.mesh_of(ctx)
+        if not has_work(*operands, peers=peers, **params):
+            _routes.note_route(operation, operands, Route.SEPARATE, "there is nothing to fuse")
+        elif reason := _collective.why_out_of_reach(peers.team._replica_groups(mesh), mesh):
+            _routes.report_route(operation, operands, reason, Route.SEPARATE)
+        elif reason := _routes.why_not_hopper() or why_unsupported(*ctx.avals_in, **params):
+            _routes.report_fallback(operation, operands, reason, Route.SEPARATE)
+        else:
+            _routes.note_route(operation, operands, Route.KERNEL, PEERS_SHOW_LATER, is_final=False)
+            return with_kernel(*operands, peers=peers, **params)
+        return composed(*operands, peers=peers, **params)
 
     def batch_rule(
         axis: Any, operands: Sequence[jax.Array], dims: Sequence[int | None], **params: Any
@@ -98,5 +95,5 @@ def fused_primitive(
 
     batching.fancy_primitive_batchers[fused] = batch_rule
     mlir.register_lowering(fused, mlir.lower_fun(composed))
-    mlir.register_lowering(fused, on_gpu, platform="cuda")
+    mlir.register_lowering(fused, with_context(on_gpu), platform="cuda")
     return fused

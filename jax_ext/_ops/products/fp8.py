@@ -1,8 +1,10 @@
 """Block-scaled e4m3: `quantize`, and `matmul` with its primitive."""
 
+import itertools
 import math
+import string
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -24,12 +26,18 @@ from jax_ext._ops.products.operands import (
     why_no_kernel,
 )
 from jax_ext._ops.products.rules import product_primitive
+from jax_ext._ops.sharding.splits import Subscripts
 
 type Block = Sequence[int]
 
 _E4M3 = np.dtype(jnp.float8_e4m3fn)
 _LARGEST = float(jnp.finfo(_E4M3).max)
 _OF_ROWS, _OF_WEIGHTS = (1, BLOCK), (BLOCK, BLOCK)
+
+
+class Form(NamedTuple):
+    dtype: DType
+    precision: str | None  # For the `lax` route.
 
 
 def quantize(x: ArrayLike, block: Block = _OF_ROWS) -> tuple[jax.Array, jax.Array]:
@@ -95,8 +103,8 @@ def matmul(
     flat = [a.reshape(math.prod(a.shape[:-1]), a.shape[-1]) for a in (rows, row_scales)]
     (result,) = fp8_p.bind(
         *_types.vary_alike([*flat, weights, weight_scales, *groups]),
-        dtype=result_dtype(preferred_element_type, jnp.bfloat16),
-        precision=default_precision(),
+        form=Form(result_dtype(preferred_element_type, jnp.bfloat16), default_precision()),
+        sharding=None,
     )
     return result.reshape(*rows.shape[:-1], weights.shape[-2])
 
@@ -144,30 +152,37 @@ def _dequantized(values: jax.Array, scales: jax.Array, block: Block) -> jax.Arra
     return _from_blocks(blocks * scales[..., :, None, :, None], values.shape)
 
 
-def _results(*operands: Any, dtype: DType, **_: Any) -> list[jax.ShapeDtypeStruct]:
+def _subscripts(*operands: Any, form: Form) -> Subscripts:
+    """A split could cut a block from its scale, so every dimension is whole."""
+    letters = iter(string.ascii_uppercase)
+    dims = tuple("".join(itertools.islice(letters, x.ndim)) for x in operands)
+    return Subscripts(dims, dims[0][0] + dims[2][-2], "".join(dims))
+
+
+def _results(*operands: Any, form: Form) -> list[jax.ShapeDtypeStruct]:
     x, w = operands[0], operands[2]
-    return [jax.ShapeDtypeStruct((x.shape[0], w.shape[-2]), dtype)]
+    return [jax.ShapeDtypeStruct((x.shape[0], w.shape[-2]), form.dtype)]
 
 
-def _with_lax(*operands: jax.Array, dtype: DType, precision: str | None) -> list[jax.Array]:
+def _with_lax(*operands: jax.Array, form: Form) -> list[jax.Array]:
     x, x_scales, w, w_scales, *groups = operands
     x, w = _dequantized(x, x_scales, _OF_ROWS), _dequantized(w, w_scales, _OF_WEIGHTS)
     if not groups:
-        return [jnp.matmul(x, w.T, precision=precision).astype(dtype)]
-    form = ragged.Form(len(w), x.dtype, precision, transpose_weights=True)
-    return [ragged.with_lax(x, w, *groups, form=form)[0].astype(dtype)]
+        return [jnp.matmul(x, w.T, precision=form.precision).astype(form.dtype)]
+    grouped = ragged.Form(len(w), x.dtype, form.precision, transpose_weights=True)
+    return [ragged.with_lax(x, w, *groups, form=grouped)[0].astype(form.dtype)]
 
 
-def _why_unsupported(*operands: jax.Array, dtype: DType, **_: Any) -> str | None:
+def _why_unsupported(*operands: jax.Array, form: Form) -> str | None:
     x, w = operands[0], operands[2]
-    return why_no_kernel([x, w], dtype, [_E4M3.name]) or grouping.why_no_table(
+    return why_no_kernel([x, w], form.dtype, [_E4M3.name]) or grouping.why_no_table(
         math.prod(w.shape[:-2])
     )
 
 
-def _with_kernel(*operands: jax.Array, dtype: DType, **_: Any) -> list[jax.Array]:
+def _with_kernel(*operands: jax.Array, form: Form) -> list[jax.Array]:
     x, x_scales, w, w_scales, *groups = operands
-    return [fp8_kernel.multiply(x, x_scales, w, w_scales, groups, dtype)]
+    return [fp8_kernel.multiply(x, x_scales, w, w_scales, groups, form.dtype)]
 
 
 def _refuse_derivative(*_: object, **__: object) -> None:
@@ -179,6 +194,7 @@ def _refuse_derivative(*_: object, **__: object) -> None:
 
 fp8_p = product_primitive(
     "jax_ext.fp8.matmul",
+    subscripts=_subscripts,
     results=_results,
     with_lax=_with_lax,
     why_unsupported=_why_unsupported,

@@ -6,18 +6,20 @@ with `matmul` or `ragged_dot`.
 
 import functools
 import math
+import string
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.interpreters import ad
+from jax.interpreters import ad, batching
+from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike
 
 from jax_ext import _types
 from jax_ext._ops.products import groups as grouping
-from jax_ext._ops.products import matmul, matmul_kernel, ragged, ragged_kernel
+from jax_ext._ops.products import matmul, ragged, ragged_kernel
 from jax_ext._ops.products.operands import (
     at_least_float32,
     default_precision,
@@ -26,6 +28,10 @@ from jax_ext._ops.products.operands import (
 )
 from jax_ext._ops.products.ragged_kernel import Form
 from jax_ext._ops.products.rules import bilinear_tangent, product_primitive
+from jax_ext._ops.rules import Results
+from jax_ext._ops.sharding import explicit
+from jax_ext._ops.sharding.splits import Subscripts, Total
+from jax_ext._primitive import bind_each
 
 _ACTIVATIONS: dict[str | None, Callable[[jax.Array], jax.Array]] = {
     "silu": jax.nn.silu,
@@ -42,6 +48,7 @@ def gated_matmul(
     activation: Literal["silu", "gelu", "relu"] = "silu",
     group_sizes: ArrayLike | None = None,
     group_offset: ArrayLike | None = None,
+    out_sharding: NamedSharding | PartitionSpec | None = None,
 ) -> jax.Array:
     """`activation(x @ w_gate) * (x @ w_up)`, in one kernel for bfloat16 and float16 on Hopper.
 
@@ -52,6 +59,7 @@ def gated_matmul(
       activation: The function of that name in `jax.nn`. So `"gelu"` is the tanh approximation.
       group_sizes: Makes both products grouped, as in `ragged_dot`.
       group_offset: As in `ragged_dot`.
+      out_sharding: The result's sharding on an Explicit mesh. It is needed if K is split.
     """
     if activation not in list(_ACTIVATIONS):
         raise ValueError(
@@ -68,13 +76,18 @@ def gated_matmul(
     groups = grouping.checked(
         "gated_matmul", {"x": rows, "w_gate": gate}, "K, N", group_sizes, group_offset
     )
-    _types.check_whole("jax_ext.gated_matmul", [rows, gate, up, *groups])
-    flat = rows.reshape(math.prod(rows.shape[:-1]), rows.shape[-1])
-    operands = _types.vary_alike([flat, gate, up, *groups])
-    (result,) = gated_p.bind(
-        *operands, form=Form(rows.dtype, activation=activation, precision=default_precision())
-    )
-    return result.reshape(*rows.shape[:-1], gate.shape[-1])
+    _types.check_summed("gated_matmul", [rows, gate, up])
+    like = grouping.like_one_group if groups else jnp.matmul
+    sharding = explicit.result_sharding("gated_matmul", like, [rows, gate], out_sharding)
+    if sharding and sharding.spec.unreduced:
+        raise ValueError(
+            f"gated_matmul's out_sharding is {out_sharding}, but the activation needs whole sums; "
+            "leave out unreduced"
+        )
+    form = Form(rows.dtype, activation=activation, precision=default_precision())
+    return gated_p.bind(
+        *_types.vary_alike([rows, gate, up, *groups]), form=form, sharding=sharding
+    )[0]
 
 
 def _combine(gate: jax.Array, up: jax.Array, form: Form) -> jax.Array:
@@ -82,26 +95,50 @@ def _combine(gate: jax.Array, up: jax.Array, form: Form) -> jax.Array:
     return (_ACTIVATIONS[form.activation](gate.astype(wide)) * up.astype(wide)).astype(form.dtype)
 
 
+def _from_factors(gate: jax.Array, up: jax.Array, form: Form) -> Results:
+    return [_combine(gate, up, form), *([gate, up] if form.keep_factors else [])]
+
+
+def _subscripts(x: Any, w_gate: Any, w_up: Any, *groups: Any, form: Form) -> Subscripts:
+    if groups:
+        return grouping.subscripts(["mk", "gkn", "gkn"], "mn", groups)
+    rows = string.ascii_uppercase[: x.ndim - 1]
+    return Subscripts((rows + "k", "kn", "kn"), rows + "n")
+
+
 def _results(x: Any, w: Any, *_: Any, form: Form) -> list[jax.ShapeDtypeStruct]:
-    result = jax.ShapeDtypeStruct((x.shape[0], w.shape[-1]), form.dtype)
+    result = jax.ShapeDtypeStruct((*x.shape[:-1], w.shape[-1]), form.dtype)
     return [result] * (3 if form.keep_factors else 1)
 
 
-def _product(x: jax.Array, w: jax.Array, groups: Sequence[jax.Array], form: Form) -> jax.Array:
+def _product(
+    x: jax.Array, w: jax.Array, groups: Results, form: Form, sharding: NamedSharding | None = None
+) -> jax.Array:
     if groups:
-        return ragged.product(x, w, groups, ragged.Form(len(w), form.dtype, form.precision))
-    return matmul.product(x, w, matmul_kernel.Form(False, False, False, form.dtype, form.precision))
+        return ragged.product(
+            x, w, groups, ragged.Form(len(w), form.dtype, form.precision), sharding
+        )
+    (rows, weights, _), result, _ = _subscripts(x, w, w, form=form)
+    dense = matmul.Form(rows, weights, result, form.dtype, form.precision)
+    return matmul.product(x, w, dense, sharding)
 
 
 def _with_lax(
     x: jax.Array, w_gate: jax.Array, w_up: jax.Array, *groups: jax.Array, form: Form
-) -> list[jax.Array]:
+) -> Results:
     if groups:
         grouped = ragged.Form(len(w_gate), form.dtype, form.precision)
         gate, up = (ragged.with_lax(x, w, *groups, form=grouped)[0] for w in (w_gate, w_up))
     else:
         gate, up = (jnp.matmul(x, w, precision=form.precision) for w in (w_gate, w_up))
-    return [_combine(gate, up, form), *([gate, up] if form.keep_factors else [])]
+    return _from_factors(gate, up, form)
+
+
+def _with_total(
+    total: Total, x: jax.Array, w_gate: jax.Array, w_up: jax.Array, *groups: jax.Array, form: Form
+) -> Results:
+    gate, up = (total(_product(x, w, groups, form)) for w in (w_gate, w_up))
+    return _from_factors(gate, up, form)
 
 
 def _why_unsupported(x: jax.Array, w: jax.Array, *_: jax.Array, form: Form) -> str | None:
@@ -110,14 +147,36 @@ def _why_unsupported(x: jax.Array, w: jax.Array, *_: jax.Array, form: Form) -> s
 
 def _with_kernel(
     x: jax.Array, w_gate: jax.Array, w_up: jax.Array, *groups: jax.Array, form: Form
-) -> list[jax.Array]:
-    return ragged_kernel.multiply(x, [w_gate, w_up], groups, form)
+) -> Results:
+    results = ragged_kernel.multiply(x.reshape(-1, x.shape[-1]), [w_gate, w_up], groups, form)
+    return [y.reshape(*x.shape[:-1], -1) for y in results]
 
 
-def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, form: Form) -> tuple[Any, Any]:
+def _batch(operands: Results, dims: Sequence[int | None], *, form: Form, sharding: Any) -> Any:
+    x, w_gate, w_up, *groups = operands
+    if groups:
+        return bind_each(gated_p, operands, dims, form=form, sharding=sharding)
+    if dims[0] is not None and tuple(dims[1:]) == (None, None):  # Just more rows.
+        sharding = explicit.with_batch(sharding, operands, dims)
+        results = gated_p.bind(
+            jnp.moveaxis(x, dims[0], 0), w_gate, w_up, form=form, sharding=sharding
+        )
+        return results, [0] * len(results)
+
+    def composed(x: jax.Array, w_gate: jax.Array, w_up: jax.Array) -> Results:
+        gate, up = (_product(x, w, [], form, sharding) for w in (w_gate, w_up))
+        return _from_factors(gate, up, form)
+
+    results = jax.vmap(composed, tuple(dims))(*operands)
+    return results, [0] * len(results)
+
+
+def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, form: Form, sharding: Any) -> Any:
     x, w_gate, w_up, *groups = primals
-    result, *factors = gated_p.bind(*primals, form=form._replace(keep_factors=True))
-    product = functools.partial(_product, groups=groups, form=form)
+    result, *factors = gated_p.bind(
+        *primals, form=form._replace(keep_factors=True), sharding=sharding
+    )
+    product = functools.partial(_product, groups=groups, form=form, sharding=sharding)
     changes = [
         bilinear_tangent(product, x, w, tangents[0], dw)
         for w, dw in zip([w_gate, w_up], tangents[1:3], strict=True)
@@ -132,9 +191,12 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, form: Form) -> tupl
 
 gated_p = product_primitive(
     "jax_ext.gated_matmul",
+    subscripts=_subscripts,
     results=_results,
     with_lax=_with_lax,
     why_unsupported=_why_unsupported,
     with_kernel=_with_kernel,
+    with_total=_with_total,
 )
+batching.primitive_batchers[gated_p] = _batch
 ad.primitive_jvps[gated_p] = _jvp

@@ -12,11 +12,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jax_ext import _types
 from jax_ext._buffer import Buffer
 from jax_ext._compiler.headers import KERNELS
 from jax_ext._kernel import kernel
-from jax_ext._launch import Launch
+from jax_ext._launch import Builtin, Launch
 from jax_ext._ops.products.operands import as_int32, int_struct
+from jax_ext._ops.sharding.splits import Subscripts
 
 type Groups = Sequence[jax.Array]
 
@@ -51,7 +53,19 @@ def checked(
         if offset is not None:
             raise TypeError(f"{operation} has a group_offset but no group_sizes; pass both")
         return []
+    for name, array in arrays.items():
+        _types.check_unsplit(f"{operation}'s {name}", array, 0)
     return _checked_groups(operation, sizes, offset, weights_name, len(weights))
+
+
+def subscripts(operands: Sequence[str], result: str, groups: Groups) -> Subscripts:
+    """Rows are m and groups are g. Each device needs all of both, and of the sizes."""
+    return Subscripts((*operands, *["s", ""][: len(groups)]), result, "mgs")
+
+
+def like_one_group(rows: jax.Array, weights: jax.Array, *, out_sharding: Any) -> jax.Array:
+    """A dense product that is sharded as the grouped one is."""
+    return jnp.matmul(rows, weights.sum(0, weights.dtype), out_sharding=out_sharding)
 
 
 def _checked_groups(operation: str, sizes: Any, offset: Any, weights: str, held: int) -> Groups:
@@ -132,7 +146,8 @@ def make_table(
         tiles_across=tiles_across,
         long_rows=long_rows,
     )
-    return Launch(
+    return Builtin(
+        method=f"a table of {held} groups",
         args=[groups[0], groups[-1], table, problem],
         outputs=table,
         grid=1,

@@ -1,30 +1,50 @@
 """`matmul`: the primitive and its rules.
 
-The primitive takes matrices, or stacks of them, each optionally transposed. With `sum_batch` it
-adds up the stack of products. That family holds its own derivatives, so none needs a copy.
+The primitive is a product of two arrays with a letter for each dimension, as in `einsum`. That
+family holds its own derivatives and batches, and merges dimensions only within a device's shard.
 """
 
-import functools
 import math
+import string
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jax.core import ShapedArray
-from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir, xla
+from jax.interpreters import batching
+from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_ext import _routes, _types
+from jax_ext import _types
 from jax_ext._ops.products import matmul_kernel
-from jax_ext._ops.products.matmul_kernel import Form
-from jax_ext._ops.products.operands import default_precision, promoted, result_dtype, why_no_kernel
+from jax_ext._ops.products.operands import (
+    DType,
+    default_precision,
+    promoted,
+    result_dtype,
+    why_no_kernel,
+)
+from jax_ext._ops.products.rules import define_bilinear, product_primitive
+from jax_ext._ops.sharding import explicit
+from jax_ext._ops.sharding.splits import Subscripts
+
+
+class Form(NamedTuple):
+    """Each letter is in at least two of the three arrays."""
+
+    a: str
+    b: str
+    result: str
+    dtype: DType
+    precision: str | None  # For the `lax` route.
 
 
 def matmul(
-    a: ArrayLike, b: ArrayLike, *, preferred_element_type: DTypeLike | None = None
+    a: ArrayLike,
+    b: ArrayLike,
+    *,
+    preferred_element_type: DTypeLike | None = None,
+    out_sharding: NamedSharding | PartitionSpec | None = None,
 ) -> jax.Array:
     """The matrix product, as `jax.numpy.matmul` defines it.
 
@@ -34,16 +54,23 @@ def matmul(
       a: An array of shape `(..., M, K)` or `(K,)`.
       b: An array of shape `(..., K, N)` or `(K,)`. Leading dimensions broadcast with those of `a`.
       preferred_element_type: The result's dtype, if not the operands'.
+      out_sharding: The result's sharding on an Explicit mesh. It is needed if K is split.
     """
     lhs, rhs = promoted("matmul", a=a, b=b)
     _check_shapes(lhs.shape, rhs.shape)
-    _types.check_whole("jax_ext.matmul", [lhs, rhs])
-
-    # A vector on the right is read as one row, transposed: a column would need padding.
-    dtype = result_dtype(preferred_element_type, lhs.dtype)
-    form = Form(False, rhs.ndim == 1, False, dtype, default_precision())
-    result = _broadcasting_product(lhs, rhs, form)
-    return result.squeeze([axis for axis, x in [(-2, lhs), (-1, rhs)] if x.ndim == 1])
+    sharding = explicit.result_sharding("matmul", jnp.matmul, [lhs, rhs], out_sharding)
+    sides = jnp.broadcast_shapes(lhs.shape[:-2], rhs.shape[:-2])
+    batch = dict(zip(string.ascii_uppercase, sides, strict=False))
+    rows, columns = "m" * (lhs.ndim > 1), "n" * (rhs.ndim > 1)
+    (lhs, lhs_batch), (rhs, rhs_batch) = (_without_broadcast(x, batch) for x in (lhs, rhs))
+    form = Form(
+        lhs_batch + rows + "k",
+        rhs_batch + "k" + columns,
+        "".join(batch) + rows + columns,
+        result_dtype(preferred_element_type, lhs.dtype),
+        default_precision(),
+    )
+    return product(lhs, rhs, form, sharding)
 
 
 def _check_shapes(a: tuple[int, ...], b: tuple[int, ...]) -> None:
@@ -57,92 +84,108 @@ def _check_shapes(a: tuple[int, ...], b: tuple[int, ...]) -> None:
         raise ValueError(f"{shapes}, but their leading dimensions must be equal or 1")
 
 
-def product(a: jax.Array, b: jax.Array, form: Form) -> jax.Array:
-    return matmul_p.bind(*_types.vary_alike([a, b]), form=form)
+def _without_broadcast(x: jax.Array, batch: dict[str, int]) -> tuple[jax.Array, str]:
+    """`x` without the leading dimensions that would be repeated, and the letters of the rest."""
+    letters = list(batch)[len(batch) - len(x.shape[:-2]) :]
+    repeated = [dim for dim, letter in enumerate(letters) if x.shape[dim] != batch[letter]]
+    return x.squeeze(repeated), "".join(c for dim, c in enumerate(letters) if dim not in repeated)
 
 
-def _broadcasting_product(a: jax.Array, b: jax.Array, form: Form) -> jax.Array:
-    """Reduces any leading dimensions to the primitive's one."""
-    batch = jnp.broadcast_shapes(a.shape[:-2], b.shape[:-2])
-    a, b = (x.reshape((1,) * (len(batch) + 2 - x.ndim) + x.shape) for x in (a, b))
-    rows, columns, _ = form.sides(a.shape, b.shape)
-    # The last leading dimensions, where b does not change, are just more rows of a.
-    kept = len(batch)
-    while kept and b.shape[kept - 1] == 1 and not form.transpose_a:
-        kept -= 1
-
-    def stack(x: jax.Array) -> jax.Array:
-        leading, matrix = x.shape[:kept], (math.prod(x.shape[kept:-1]), x.shape[-1])
-        if math.prod(leading) == 1:
-            return x.reshape(matrix)
-        spread = jnp.broadcast_to(x.reshape(*leading, *matrix), (*batch[:kept], *matrix))
-        return spread.reshape(math.prod(batch[:kept]), *matrix)
-
-    return product(stack(a), stack(b), form).reshape(*batch, rows, columns)
+def product(
+    a: jax.Array, b: jax.Array, form: Form, sharding: NamedSharding | None = None
+) -> jax.Array:
+    return matmul_p.bind(*_types.vary_alike([a, b]), form=form, sharding=sharding)[0]
 
 
-matmul_p = Primitive("jax_ext_matmul")
-matmul_p.def_impl(functools.partial(xla.apply_primitive, matmul_p))
+def _sides(a: Any, b: Any, form: Form) -> dict[str, int]:
+    return dict(zip(form.a + form.b, a.shape + b.shape, strict=True))
 
 
-@matmul_p.def_abstract_eval
-def _result_type(a: ShapedArray, b: ShapedArray, *, form: Form) -> ShapedArray:
-    return _types.result_type([a, b], form.result_shape(a.shape, b.shape), form.dtype)
+def _results(a: Any, b: Any, *, form: Form) -> list[jax.ShapeDtypeStruct]:
+    sides = _sides(a, b, form)
+    return [jax.ShapeDtypeStruct([sides[letter] for letter in form.result], form.dtype)]
 
 
-def _cotangent_of_a(cotangent: jax.Array, a: Any, b: jax.Array, *, form: Form) -> jax.Array:
-    g, sum_batch = cotangent.astype(b.dtype), cotangent.ndim > a.aval.ndim
-    if form.transpose_a:
-        return product(b, g, Form(form.transpose_b, True, sum_batch, b.dtype, form.precision))
-    return product(g, b, Form(False, not form.transpose_b, sum_batch, b.dtype, form.precision))
-
-
-def cotangent_of_b(cotangent: jax.Array, a: jax.Array, b: Any, *, form: Form) -> jax.Array:
-    g, sum_batch = cotangent.astype(a.dtype), cotangent.ndim > b.aval.ndim
-    if form.transpose_b:
-        return product(g, a, Form(True, form.transpose_a, sum_batch, a.dtype, form.precision))
-    return product(a, g, Form(not form.transpose_a, False, sum_batch, a.dtype, form.precision))
+def _gradient(
+    of_a: bool, g: jax.Array, other: jax.Array, *, form: Form, sharding: Any
+) -> jax.Array:
+    if of_a:
+        return product(
+            g, other, Form(form.result, form.b, form.a, g.dtype, form.precision), sharding
+        )
+    return product(other, g, Form(form.a, form.result, form.b, g.dtype, form.precision), sharding)
 
 
 def _batch(
-    operands: Sequence[jax.Array], dims: Sequence[int | None], *, form: Form
-) -> tuple[jax.Array, int]:
-    mapped = [
-        x[None] if dim is None else jnp.moveaxis(x, dim, 0)
-        for x, dim in zip(operands, dims, strict=True)
-    ]
-    rank = max(x.ndim for x in mapped)
-    a, b = (x if x.ndim == rank else x[:, None] for x in mapped)
-    if not form.sum_batch:
-        return _broadcasting_product(a, b, form), 0
-    wide = form._replace(sum_batch=False, dtype=jnp.promote_types(form.dtype, np.float32))
-    return _broadcasting_product(a, b, wide).sum(1).astype(form.dtype), 0
+    operands: Sequence[jax.Array], dims: Sequence[int | None], *, form: Form, sharding: Any
+) -> Any:
+    new = next(letter for letter in string.ascii_letters if letter not in form.a + form.b)
+    a, b = (
+        letters if dim is None else letters[:dim] + new + letters[dim:]
+        for letters, dim in zip(form[:2], dims, strict=True)
+    )
+    batched = form._replace(a=a, b=b, result=new + form.result)
+    return matmul_p.bind(
+        *operands, form=batched, sharding=explicit.with_batch(sharding, operands, dims)
+    ), [0]
 
 
-def _with_lax(a: jax.Array, b: jax.Array, *, form: Form) -> jax.Array:
-    left = "z" * (a.ndim - 2) + ("km" if form.transpose_a else "mk")
-    right = "z" * (b.ndim - 2) + ("nk" if form.transpose_b else "kn")
-    result = "z" * (len(form.result_shape(a.shape, b.shape)) - 2) + "mn"
+def _with_lax(a: jax.Array, b: jax.Array, *, form: Form) -> list[jax.Array]:
     wide = jnp.einsum(
-        f"{left},{right}->{result}",
+        f"{form.a},{form.b}->{form.result}",
         a,
         b,
         precision=form.precision,
         preferred_element_type=form.dtype,
     )
-    return wide.astype(form.dtype)
+    return [wide.astype(form.dtype)]
 
 
-def _on_gpu(a: jax.Array, b: jax.Array, *, form: Form) -> jax.Array:
-    if 0 in (a.size, b.size):
-        return jnp.zeros(form.result_shape(a.shape, b.shape), form.dtype)
-    if reason := why_no_kernel([a, b], form.dtype):
-        _routes.report_fallback("jax_ext.matmul", reason)
-        return _with_lax(a, b, form=form)
-    return matmul_kernel.multiply(a, b, form)
+def _with_kernel(a: jax.Array, b: jax.Array, *, form: Form) -> list[jax.Array]:
+    """Merges dimensions into the kernel's stack, M, N and K, with no copy wherever that can be."""
+    if form.result[-1:] not in form.b:
+        a, b, form = b, a, form._replace(a=form.b, b=form.a)
+    sides = _sides(a, b, form)
+    n = _last_run(form.result, [form.b], outside=form.a)
+    m = _last_run(form.result.removesuffix(n), [form.a], outside=form.b)
+    stack = form.result.removesuffix(m + n)
+    k = "".join(letter for letter in form.a if letter not in form.result)
+    # The kernel either keeps a stack of products or adds it up.
+    if sums_stack := not stack and (run := _last_run(k, form[:2])) != k:
+        stack, k = k.removesuffix(run), run
+
+    def size(letters: str) -> int:
+        return math.prod(sides[letter] for letter in letters)
+
+    def as_matrices(x: jax.Array, letters: str, outer: str) -> tuple[jax.Array, bool]:
+        """Also whether K comes last. A vector is read as a row, as a column would need padding."""
+        ends_with_k = not outer or letters[-1] in k
+        rows, columns = (outer, k) if ends_with_k else (k, outer)
+        x = x.transpose([letters.index(c) for c in stack + rows + columns if c in letters])
+        matrix, held = (size(rows), size(columns)), [sides[c] if c in letters else 1 for c in stack]
+        if math.prod(held) == 1:
+            return x.reshape(matrix), ends_with_k
+        spread = jnp.broadcast_to(x.reshape(*held, *matrix), (*(sides[c] for c in stack), *matrix))
+        return spread.reshape(-1, *matrix), ends_with_k
+
+    (a, a_ends_with_k), (b, b_ends_with_k) = as_matrices(a, form.a, m), as_matrices(b, form.b, n)
+    merged = matmul_kernel.Form(not a_ends_with_k, b_ends_with_k, sums_stack, form.dtype)
+    return [matmul_kernel.multiply(a, b, merged).reshape([sides[c] for c in form.result])]
 
 
-ad.defbilinear(matmul_p, _cotangent_of_a, cotangent_of_b)
+def _last_run(letters: str, inside: Sequence[str], outside: str = "") -> str:
+    """The longest end of `letters` that stands in one piece in each of `inside`."""
+    ends = (letters[start:] for start in range(len(letters) + 1))
+    return next(e for e in ends if all(e in x for x in inside) and set(e).isdisjoint(outside))
+
+
+matmul_p = product_primitive(
+    "jax_ext.matmul",
+    subscripts=lambda a, b, form: Subscripts(form[:2], form.result),
+    results=_results,
+    with_lax=_with_lax,
+    why_unsupported=lambda a, b, form: why_no_kernel([a, b], form.dtype),
+    with_kernel=_with_kernel,
+)
+define_bilinear(matmul_p, _gradient)
 batching.primitive_batchers[matmul_p] = _batch
-mlir.register_lowering(matmul_p, mlir.lower_fun(_with_lax, multiple_results=False))
-mlir.register_lowering(matmul_p, mlir.lower_fun(_on_gpu, multiple_results=False), platform="cuda")

@@ -1,11 +1,11 @@
 """Chooses a matmul's tiles from its shape and the GPU, by a model of the time they take."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from jax_ext._device import MAX_SHARED_BYTES
-from jax_ext._launch import Launch
+from jax_ext._launch import Builtin
 from jax_ext._ops.products.operands import ceil_div
 
 PANEL = 64  # Elements along K in one step of the main loop.
@@ -91,10 +91,18 @@ class Tiling(NamedTuple):
     def shared_bytes(self) -> int:
         return self.stages * self.stage_bytes + self.consumers * _STAGING_BYTES + _BARRIER_BYTES
 
+    @property
+    def in_words(self) -> str:
+        words = f"tiles of {self.m}x{self.n}, {self.stages} stages"
+        if self.split_k > 1:
+            return f"{words}, K split {self.split_k} ways"
+        return words + f", clusters of {self.cluster_m}x{self.cluster_n}" * (self.cluster_size > 1)
+
     def launch(
         self, clusters: int, args: Sequence[object], outputs: object, **constants: object
-    ) -> Launch:
-        return Launch(
+    ) -> Builtin:
+        return Builtin(
+            method=self.in_words,
             args=args,
             outputs=outputs,
             grid=clusters * self.cluster_size,
@@ -183,7 +191,10 @@ def estimated_microseconds(problem: Problem, tiling: Tiling, multiprocessors: in
     return 2.5 + overlapped + 0.07 * (tiling.cluster_size - 1)
 
 
-def choose_tiling(problem: Problem, multiprocessors: int) -> Tiling:
+def choose_tiling(
+    problem: Problem, multiprocessors: int, allows: Callable[[Tiling], bool] | None = None
+) -> Tiling:
     return min(
-        candidates(problem), key=lambda t: estimated_microseconds(problem, t, multiprocessors)
+        filter(allows, candidates(problem)),
+        key=lambda tiling: estimated_microseconds(problem, tiling, multiprocessors),
     )

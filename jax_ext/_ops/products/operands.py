@@ -15,6 +15,7 @@ type DType = np.dtype[Any]
 
 _WARP_ROWS = 16
 _HALVES = ("bfloat16", "float16")
+FLOATS = (*_HALVES, "float32")
 
 
 def check_arrays(operation: str, **arguments: object) -> None:
@@ -62,7 +63,7 @@ def why_no_kernel(
         return reason
     if operands[0].dtype.name not in takes:
         return f"the kernel takes {' or '.join(takes)} operands, not {operands[0].dtype}"
-    if result.name not in (*_HALVES, "float32"):
+    if result.name not in FLOATS:
         return f"the kernel gives bfloat16, float16 or float32, not {result}"
     # TMA's coordinates are 32-bit, and a tile may hang over the edge.
     if max(side for x in operands for side in x.shape) > 2**31 - 1024:

@@ -8,7 +8,7 @@ from jax_ext._device import multiprocessor_count
 from jax_ext._kernel import kernel
 from jax_ext._launch import Launch
 from jax_ext._ops.products.groups import Groups, make_table, segment_count
-from jax_ext._ops.products.matmul_tiling import Problem, Tiling, candidates, estimated_microseconds
+from jax_ext._ops.products.matmul_tiling import Problem, Tiling, choose_tiling
 from jax_ext._ops.products.operands import (
     aligned,
     ceil_div,
@@ -23,13 +23,6 @@ from jax_ext._ops.products.operands import (
 _LONG_SHARE = 1 / 64
 
 
-def choose_tiling(problem: Problem, multiprocessors: int) -> Tiling:
-    return min(
-        (tiling for tiling in candidates(problem) if tiling.split_k == 1),
-        key=lambda tiling: estimated_microseconds(problem, tiling, multiprocessors),
-    )
-
-
 def multiply(
     a: jax.Array,
     b: jax.Array,
@@ -40,7 +33,7 @@ def multiply(
     """For each of the `held` groups, `a[its rows].T @ b[its rows]`, in the operands' dtype."""
     (rows, m), n = a.shape, b.shape[1]
     problem = Problem(m, n, ceil_div(rows, groups[0].size), held, transpose_a=True)
-    tiling = tiling or choose_tiling(problem, multiprocessor_count())
+    tiling = tiling or choose_tiling(problem, multiprocessor_count(), lambda t: t.split_k == 1)
     waves = tiling.waves(problem, multiprocessor_count())
     table = make_table(
         groups,

@@ -4,13 +4,11 @@ The primitive multiplies rows by their group's weights, transposed or not, or co
 over each group's rows. That family holds its own derivatives, so none needs a copy.
 """
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
 from jax import lax
-from jax.interpreters import ad
-from jax.sharding import NamedSharding, PartitionSpec, get_abstract_mesh
+from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_ext import _types
@@ -25,7 +23,9 @@ from jax_ext._ops.products.operands import (
     result_dtype,
     why_no_kernel,
 )
-from jax_ext._ops.products.rules import bilinear_tangent, product_primitive
+from jax_ext._ops.products.rules import define_bilinear, product_primitive
+from jax_ext._ops.sharding import explicit
+from jax_ext._ops.sharding.splits import Subscripts
 
 _CONTRACTING_ROWS = lax.RaggedDotDimensionNumbers((((0,), (0,)), ((), ())), [0], [])
 _KERNEL_ALGORITHMS = {"bfloat16": "BF16_BF16_F32", "float16": "F16_F16_F32"}
@@ -62,15 +62,14 @@ def ragged_dot(
         theirs.
       group_offset: An integer, which may be traced. `group_sizes` then lists all groups, `rhs`
         holds those from this one on, and the other groups' rows give zeros.
-      out_sharding: The result's sharding on an Explicit mesh.
+      out_sharding: The result's sharding on an Explicit mesh. It is needed if K is split.
     """
     x, w = promoted("ragged_dot", lhs=lhs, rhs=rhs)
     check_arrays("ragged_dot", group_sizes=group_sizes)
     groups = grouping.checked("ragged_dot", {"lhs": x, "rhs": w}, "K, N", group_sizes, group_offset)
-    _types.check_whole("jax_ext.ragged_dot", [x, w, *groups])
+    sharding = explicit.result_sharding("ragged_dot", grouping.like_one_group, [x, w], out_sharding)
     dtype = result_dtype(preferred_element_type, x.dtype)
-    result = product(x, w, groups, Form(w.shape[0], dtype, _canonical(precision)))
-    return result if out_sharding is None else jax.sharding.reshard(result, out_sharding)
+    return product(x, w, groups, Form(w.shape[0], dtype, _canonical(precision)), sharding)
 
 
 def _canonical(precision: lax.PrecisionLike) -> Any:
@@ -82,8 +81,16 @@ def _canonical(precision: lax.PrecisionLike) -> Any:
     return traced.eqns[-1].params["precision"]
 
 
-def product(a: jax.Array, b: jax.Array, groups: Groups, form: Form) -> jax.Array:
-    return ragged_p.bind(*_types.vary_alike([a, b, *groups]), form=form)[0]
+def product(
+    a: jax.Array, b: jax.Array, groups: Groups, form: Form, sharding: NamedSharding | None = None
+) -> jax.Array:
+    return ragged_p.bind(*_types.vary_alike([a, b, *groups]), form=form, sharding=sharding)[0]
+
+
+def _subscripts(a: Any, b: Any, *groups: Any, form: Form) -> Subscripts:
+    if form.contract_rows:
+        return grouping.subscripts(["mk", "mn"], "gkn", groups)
+    return grouping.subscripts(["mk", "gnk" if form.transpose_weights else "gkn"], "mn", groups)
 
 
 def _results(a: Any, b: Any, *_: Any, form: Form) -> list[jax.ShapeDtypeStruct]:
@@ -94,14 +101,7 @@ def _results(a: Any, b: Any, *_: Any, form: Form) -> list[jax.ShapeDtypeStruct]:
 
 
 def with_lax(a: jax.Array, b: jax.Array, *groups: jax.Array, form: Form) -> list[jax.Array]:
-    meshes = [get_abstract_mesh(), *(jax.typeof(x).sharding.mesh for x in (a, b, *groups))]
-    explicit = [mesh for mesh in meshes if mesh.explicit_axes]
-    options: dict[str, Any] = {
-        "precision": form.precision,
-        "preferred_element_type": form.dtype,
-        # lax does not infer it, even for whole operands.
-        "out_sharding": NamedSharding(explicit[0], PartitionSpec()) if explicit else None,
-    }
+    options: dict[str, Any] = {"precision": form.precision, "preferred_element_type": form.dtype}
 
     def contract_rows(a: jax.Array, b: jax.Array, sizes: jax.Array) -> jax.Array:
         return lax.ragged_dot_general(a, b, sizes, _CONTRACTING_ROWS, **options)
@@ -131,38 +131,25 @@ def _with_kernel(a: jax.Array, b: jax.Array, *groups: jax.Array, form: Form) -> 
     )
 
 
-def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, form: Form) -> tuple[Any, Any]:
-    a, b, *groups = primals
-    tangent = bilinear_tangent(lambda a, b: product(a, b, groups, form), a, b, *tangents[:2])
-    result = product(a, b, groups, form)
-    return [result], [ad.Zero(jax.typeof(result).to_tangent_aval()) if tangent is None else tangent]
-
-
-def _transpose(cotangents: Sequence[Any], a: Any, b: Any, *groups: Any, form: Form) -> list[Any]:
-    gradients: list[Any] = [None] * (2 + len(groups))
-    if type(cotangents[0]) is ad.Zero:
-        return gradients
-    of_a = ad.is_undefined_primal(a)
-    other = b if of_a else a
-    g, plain = cotangents[0].astype(other.dtype), Form(form.held, other.dtype, form.precision)
+def _gradient(
+    of_a: bool, g: jax.Array, other: jax.Array, *groups: jax.Array, form: Form, sharding: Any
+) -> jax.Array:
+    plain = Form(form.held, other.dtype, form.precision)
     if form.contract_rows:
-        gradient = product(other, g, groups, plain._replace(transpose_weights=of_a))
-    elif of_a:
+        return product(other, g, groups, plain._replace(transpose_weights=of_a), sharding)
+    if of_a:
         flipped = plain._replace(transpose_weights=not form.transpose_weights)
-        gradient = product(g, b, groups, flipped)
-    else:
-        left, right = (g, a) if form.transpose_weights else (a, g)
-        gradient = product(left, right, groups, plain._replace(contract_rows=True))
-    gradients[0 if of_a else 1] = gradient
-    return gradients
+        return product(g, other, groups, flipped, sharding)
+    left, right = (g, other) if form.transpose_weights else (other, g)
+    return product(left, right, groups, plain._replace(contract_rows=True), sharding)
 
 
 ragged_p = product_primitive(
     "jax_ext.ragged_dot",
+    subscripts=_subscripts,
     results=_results,
     with_lax=with_lax,
     why_unsupported=_why_unsupported,
     with_kernel=_with_kernel,
 )
-ad.primitive_jvps[ragged_p] = _jvp
-ad.primitive_transposes[ragged_p] = _transpose
+define_bilinear(ragged_p, _gradient)

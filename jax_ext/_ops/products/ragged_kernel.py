@@ -1,5 +1,6 @@
 """Launches ffi/kernels/ragged_dot.cu, for `ragged_dot` and `gated_matmul`."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -124,7 +125,7 @@ def _describe(
     )
     maps = [operand_map(x, tiling.box_rows), *(operand_map(weights[i], PANEL) for i in (0, -1))]
     least, most = strips.granule_range
-    return tiling.transposed.launch(
+    launch = tiling.transposed.launch(
         strips.clusters,
         [*maps, result_map(results[0]), *(results * 3)[:3], table, problem],
         (results, tables),
@@ -140,6 +141,7 @@ def _describe(
         MOST_GRANULES=most,
         BOX_ROWS=tiling.box_rows,
     )
+    return dataclasses.replace(launch, method=f"transposed {launch.method}")
 
 
 # Two names, so that a profile tells the operations apart.

@@ -1,0 +1,115 @@
+"""`explain`: lowers a function for a GPU, and reads the notes that our calls leave in it."""
+
+import itertools
+import math
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from jax_ext import _device, _lowering, _routes
+from jax_ext._launch import Plan
+from jax_ext._routes import Choice, Route
+
+_PACKAGE = f"{Path(__file__).parent}/"
+
+
+@dataclass(frozen=True)
+class Kernel:
+    name: str
+    method: str
+    grid: tuple[int, int, int]
+    block: tuple[int, int, int]
+    registers: int
+    shared_bytes: int
+    spill_bytes: int
+
+    def __str__(self) -> str:
+        spills = f"{self.spill_bytes} bytes of spills or stack" if self.spill_bytes else "no spills"
+        return (
+            f"{self.name}{self.method and ': '}{self.method}\n"
+            f"    {math.prod(self.grid)} x {math.prod(self.block)} threads, {self.registers} "
+            f"registers, {self.shared_bytes:,} bytes of shared memory, {spills}"
+        )
+
+
+@dataclass(frozen=True)
+class Call:
+    operation: str
+    operands: tuple[str, ...]
+    source: str
+    route: str
+    reason: str
+    is_final: bool
+    kernels: tuple[Kernel, ...] = ()
+
+    def __str__(self) -> str:
+        title = f"{self.operation}({', '.join(self.operands)}){self.source and ' at '}{self.source}"
+        doubt = "" if self.is_final else ", settled only at run time"
+        route = f"{Route(self.route).in_words}{doubt}: {self.reason}"
+        return "\n  ".join([title, route, *map(str, self.kernels)])
+
+
+class Explanation(tuple[Call, ...]):
+    def __repr__(self) -> str:
+        gpu = _device.first_gpu()
+        target = gpu.device_kind if gpu else "an H100, as there is no GPU here"
+        return "\n".join([f"Calls of jax_ext: {len(self)}, for {target}", *map(str, self)])
+
+
+def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:
+    """Lists the calls of jax_ext that `fn(*args, **kwargs)` makes on a GPU. It runs nothing.
+
+    Arrays may be `jax.ShapeDtypeStruct`s. Without a GPU, the answer is for an H100.
+
+    Returns:
+      A sequence to print, of calls in the program's order. docs/troubleshooting.md lists their
+      fields.
+    """
+    if not callable(fn):
+        raise TypeError(f"explain's fn is {fn!r}; pass the function, and then its arguments")
+    jitted = fn if isinstance(fn, jax.stages.Wrapped) else jax.jit(fn)
+    with _routes.notebook(book := _routes.Notebook()):
+        module = jitted.trace(*args, **kwargs).lower(lowering_platforms=("cuda",)).compiler_ir()
+    functions = {op.sym_name.value: op for op in module.body if hasattr(op, "function_type")}
+    calls: list[Call] = []
+    for index, source in _notes(functions["main"], functions, ""):
+        match book.notes[index]:
+            case Choice(operation, operands, route, reason, is_final):
+                calls.append(Call(operation, operands, source, route.value, reason, is_final))
+            case Plan() as plan if calls[-1].route == Route.KERNEL:
+                calls[-1] = replace(calls[-1], kernels=(*calls[-1].kernels, _kernel(plan)))
+    return Explanation(calls)
+
+
+def _notes(parent: Any, functions: dict[str, Any], source: str) -> Iterator[tuple[int, str]]:
+    """Each note's index, and the user's line that led to it."""
+    for op in (op for region in parent.regions for block in region for op in block):
+        if op.operation.name == "func.call":
+            yield from _notes(functions[op.callee.value], functions, _source(op) or source)
+        elif hasattr(op, "call_target_name") and op.call_target_name.value == _routes.NOTE_TARGET:
+            yield op.attributes["mhlo.backend_config"]["index"].value, _source(op) or source
+        else:
+            yield from _notes(op, functions, source)
+
+
+def _source(op: Any) -> str:
+    frames = re.findall(r'"([^"]+)":(\d+)', str(op.location))
+    callers = [
+        f"{file}:{line}"
+        for (callee, _), (file, line) in itertools.pairwise(frames)
+        if callee.startswith(_PACKAGE) and callee != __file__ and not file.startswith(_PACKAGE)
+    ]
+    # Equal calls share a lowering, whose first caller comes before the real one.
+    return callers[-1] if callers else ""
+
+
+def _kernel(plan: Plan) -> Kernel:
+    registers, static_shared_bytes, local_bytes = _lowering.build(plan).resources()
+    shared_bytes = static_shared_bytes + plan.shared_memory
+    return Kernel(
+        plan.code.name, plan.method, plan.grid, plan.block, registers, shared_bytes, local_bytes
+    )

@@ -1,0 +1,113 @@
+"""A product on Explicit mesh axes. Types say how its arrays lie, so it becomes a `shard_map`."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.core import ShapedArray
+from jax.sharding import (
+    AbstractMesh,
+    NamedSharding,
+    PartitionSpec,
+    auto_axes,
+    get_abstract_mesh,
+    reshard,
+)
+
+from jax_ext import _types
+from jax_ext._ops.sharding import splits
+from jax_ext._ops.sharding.splits import OnShards, Subscripts
+
+type Axes = tuple[str, ...]
+type OutSharding = NamedSharding | PartitionSpec | None
+
+
+def mesh_around(avals: Sequence[Any]) -> AbstractMesh:
+    """Empty if neither the context nor an array has one."""
+    meshes = [get_abstract_mesh(), *(aval.sharding.mesh for aval in avals)]
+    return next((mesh for mesh in meshes if not mesh.empty), meshes[0])
+
+
+def result_sharding(
+    operation: str, like: Callable[..., jax.Array], operands: Sequence[jax.Array], out: OutSharding
+) -> NamedSharding | None:
+    """What JAX gives `like(*operands, out_sharding=out)`. It also raises JAX's errors."""
+    _types.check_summed(operation, operands)
+    if out is None and not mesh_around([jax.typeof(x) for x in operands]).explicit_axes:
+        return None
+    (result,) = jax.make_jaxpr(functools.partial(like, out_sharding=out))(*operands).out_avals
+    return sharding_of(result)
+
+
+def sharding_of(aval: Any) -> NamedSharding | None:
+    return aval.sharding if aval.sharding.mesh.explicit_axes else None
+
+
+def with_batch(
+    sharding: NamedSharding | None, operands: Sequence[jax.Array], dims: Sequence[int | None]
+) -> NamedSharding | None:
+    """A result's sharding once `vmap` has put a first dimension before it."""
+    aval, dim = next(
+        (jax.typeof(x), d) for x, d in zip(operands, dims, strict=True) if d is not None
+    )
+    if not aval.sharding.mesh.explicit_axes and sharding is None:
+        return None
+    sharding = sharding or aval.sharding.update(spec=PartitionSpec())
+    partitions = (aval.sharding.spec.partitions[dim], *sharding.spec.partitions)
+    return sharding.update(spec=sharding.spec.update(partitions=partitions))
+
+
+def over_shards(
+    on_shards: OnShards,
+    subscripts: Subscripts,
+    operands: Sequence[jax.Array],
+    result: ShapedArray,
+) -> Sequence[jax.Array]:
+    mesh = mesh_around([*map(jax.typeof, operands), result])
+    idle = {axis for axis in mesh.auto_axes if mesh.shape[axis] == 1}
+    unreduced = result.sharding.spec.unreduced
+    if idle != set(mesh.auto_axes) and not unreduced:
+        # With all axes Auto, XLA can still tell a kernel its shard. Under shard_map it could not.
+        whole = functools.partial(on_shards, None)
+        return auto_axes(whole, axes=mesh.explicit_axes, out_sharding=result.sharding)(operands)
+
+    chosen = splits.choose(
+        subscripts,
+        [_described(jax.typeof(x)) for x in operands],
+        _described(result),
+        parts=lambda axes: math.prod(mesh.shape[axis] for axis in axes),
+        are_independent=lambda several: len(set(sum(several, ()))) == len(sum(several, ())),
+    )
+    summed = [axis for letter in subscripts.summed for axis in chosen.get(letter, ())]
+
+    def total(x: jax.Array) -> jax.Array:
+        x = lax.psum(x, tuple(axis for axis in summed if axis not in unreduced))
+        # Along these axes each device has the whole sum, of which only one may count.
+        if repeated := tuple(sorted(unreduced.difference(summed))):
+            x = jnp.where(lax.axis_index(repeated) == 0, x, 0)
+        x = _types.varying_over(x, unreduced)
+        return lax.pcast(x, tuple(sorted(unreduced)), to="unreduced") if unreduced else x
+
+    def spec(letters: str, **options: Any) -> PartitionSpec:
+        return PartitionSpec(*map(chosen.get, letters), **options)
+
+    specs = tuple(map(spec, subscripts.operands))
+    mapped = jax.shard_map(
+        lambda *shards: on_shards(total if summed or unreduced else None, shards),
+        mesh=mesh,
+        in_specs=specs,
+        out_specs=spec(subscripts.result, unreduced=unreduced),
+        axis_names={*mesh.explicit_axes, *idle},
+        check_vma=bool(unreduced),
+    )
+    results = mapped(*reshard(tuple(operands), tuple(NamedSharding(mesh, s) for s in specs)))
+    return reshard(results, NamedSharding(mesh, result.sharding.spec))
+
+
+def _described(aval: ShapedArray) -> splits.Array[Axes]:
+    partitions = aval.sharding.spec.partitions
+    return splits.Array(aval.shape, [(p,) if isinstance(p, str) else p for p in partitions])

@@ -1,0 +1,69 @@
+"""The programs in fixtures/. Run this file to export them in the current format.
+
+Between them they use every attribute, parameter record and protocol that a stored program can.
+Released fixtures never change, so neither do the results of these functions.
+"""
+
+import gzip
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+from jax import P
+from support import saxpy, small_operands
+
+import jax_ext
+from jax_ext import _native
+
+FIXTURES = Path(__file__).with_name("fixtures")
+TARGETS = ["jax_ext_launch", "jax_ext_collective", "jax_ext_uncaptured_collective"]
+RANKS = 2
+OPERANDS = small_operands((128, 64), (64, 64))
+
+
+def on_one_device(x, w):
+    grouped = jax_ext.ragged_dot(x, jnp.stack([w, -w]), jnp.array([50, 70]))
+    return saxpy(jnp.float32(jax_ext.matmul(x, w)), jnp.float32(grouped), scale=3.0)
+
+
+def on_each_rank(x, w):
+    with jax_ext.collective_tuning(push_bytes=0):
+        direct = jax_ext.psum(x, "x")
+    return [
+        direct,
+        jax_ext.all_gather(x, "x", tiled=True),
+        jax_ext.all_gather_matmul(x, w, "x"),
+        jax_ext.matmul_psum_scatter(x, w, "x"),
+        jax_ext.psum_rms_norm(x, x, w[0], "x")[1],
+    ]
+
+
+def on_ranks(mesh):
+    return jax.shard_map(on_each_rank, mesh=mesh, in_specs=(P("x"), P()), out_specs=P("x"))
+
+
+def export(function, *operands):
+    unchecked = [jax.export.DisabledSafetyCheck.custom_call(target) for target in TARGETS]
+    exporter = jax.export.export(jax.jit(function), platforms=["cuda"], disabled_checks=unchecked)
+    return exporter(*operands)
+
+
+def stored(name):
+    """The program of that name in every format so far."""
+    paths = [FIXTURES / f"format-{n + 1}/{name}.gz" for n in range(_native.FORMAT_VERSION)]
+    return [jax.export.deserialize(bytearray(gzip.decompress(x.read_bytes()))) for x in paths]
+
+
+if __name__ == "__main__":
+    jax.config.update("jax_traceback_in_locations_limit", 0)  # No paths of this machine.
+    (folder := FIXTURES / f"format-{_native.FORMAT_VERSION}").mkdir(parents=True)
+    mesh = jax.sharding.AbstractMesh((RANKS,), ("x",))
+    typed = [
+        jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=jax.NamedSharding(mesh, spec))
+        for x, spec in zip(OPERANDS, [P("x"), P()], strict=True)
+    ]
+    for name, exported in [
+        ("one_device", export(on_one_device, *OPERANDS)),
+        ("ranks", export(on_ranks(mesh), *typed)),
+    ]:
+        (folder / f"{name}.gz").write_bytes(gzip.compress(exported.serialize(), mtime=0))

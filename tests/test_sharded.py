@@ -1,0 +1,204 @@
+"""Products on Auto and Explicit meshes, without `shard_map`."""
+
+import functools
+import os
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import P
+from jax.sharding import NamedSharding
+from mesh_support import sharded
+from sharded_cases import (
+    AUTO,
+    CASES,
+    EXPLICIT,
+    MATMUL,
+    SIZES,
+    check,
+    forward_and_backward,
+    gated,
+    grid,
+    operands_of,
+)
+from support import assert_equal, lower_for_gpu, small_operands, with_gradients
+
+from jax_ext import matmul, ragged_dot
+from jax_ext._ops.sharding import auto
+
+
+def cpu_grid(*kinds):
+    return grid(kinds, jax.devices("cpu"))
+
+
+@pytest.fixture
+def partitioned(monkeypatch):
+    """Makes CPU devices partition as GPUs do. Returns what it was told of each array."""
+    seen = []
+    monkeypatch.setattr(auto, "PLATFORMS", ("cpu", "cuda"))
+    monkeypatch.setattr(auto, "_described", functools.partial(spy, auto._described, seen))
+    jax.clear_caches()
+    yield seen
+    jax.clear_caches()
+
+
+def spy(function, seen, *args):
+    seen.append(function(*args))
+    return seen[-1]
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_auto_mesh(name, partitioned):
+    check(CASES[name], cpu_grid(AUTO, AUTO))
+    assert partitioned
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_explicit_mesh(name):
+    check(CASES[name], cpu_grid(EXPLICIT, EXPLICIT))
+
+
+@pytest.mark.parametrize("name", ["rows and contraction", "gated", "ragged, both"])
+@pytest.mark.parametrize("kinds", [(AUTO, EXPLICIT), (EXPLICIT, AUTO)], ids=str)
+def test_mesh_of_both_kinds(name, kinds, partitioned):
+    check(CASES[name], cpu_grid(*kinds))
+    assert partitioned
+
+
+@pytest.mark.parametrize("shape", [(1, 4), (4, 1)], ids=str)
+def test_mesh_with_an_axis_of_one_device(shape, partitioned):
+    check(CASES["rows and contraction"], grid((EXPLICIT, AUTO), jax.devices("cpu"), shape))
+
+
+@pytest.mark.parametrize("kind", [AUTO, EXPLICIT], ids=str)
+def test_inside_a_shard_map_of_other_axes(kind, partitioned, lenient, recwarn):
+    mesh, (a, b) = cpu_grid(kind, kind), small_operands((8, 8), (8, 8), dtype=jnp.float32)
+    product = functools.partial(matmul, out_sharding=P() if kind == EXPLICIT else None)
+    mapped = jax.shard_map(product, in_specs=(P("x"), P()), out_specs=P("x"), axis_names={"x"})
+    with jax.set_mesh(mesh):
+        got = jax.jit(mapped)(sharded(mesh, a, P("x", "y")), sharded(mesh, b, P("y")))
+    assert_equal(got, a @ b)
+    fallbacks = [w for w in recwarn if "['y'] are Auto, and ['x'] Manual" in str(w.message)]
+    assert len(fallbacks) == (kind == AUTO)
+
+
+@pytest.mark.parametrize("name", ["rows and contraction", "gated, contraction", "ragged, both"])
+def test_auto_mesh_where_no_kernel_runs(name):
+    check(CASES[name], cpu_grid(AUTO, AUTO))
+
+
+@pytest.mark.parametrize("kind", [AUTO, EXPLICIT], ids=str)
+@pytest.mark.parametrize("seed", range(12))
+def test_any_shardings_give_the_product(seed, kind, partitioned):
+    rng = np.random.default_rng(seed)
+
+    def spec(rank):
+        places = dict(
+            zip(rng.permutation(["x", "y"]).tolist(), rng.integers(0, rank + 1, 2), strict=True)
+        )
+        return P(
+            *(tuple(axis for axis in places if places[axis] == dim) or None for dim in range(rank))
+        )
+
+    mesh, specs = cpu_grid(kind, kind), [spec(3), spec(2), spec(3)]
+    arrays, operands, _ = operands_of((MATMUL, [(4, 8, 12), (12, 4)], *specs), mesh)
+    with jax.set_mesh(mesh):
+        got = forward_and_backward(matmul, mesh, specs)(*operands)
+    y, backward = jax.vjp(jnp.matmul, *arrays[:2])
+    assert_equal(got, (y, backward(arrays[2])))
+
+
+@pytest.mark.parametrize(("of_a", "of_b"), [(P(("x", "y")), P()), (P(None, "x"), P("x", "y"))])
+def test_uneven_shards(of_a, of_b, partitioned):
+    def run(a, b):
+        a, b = jax.lax.with_sharding_constraint((a + 1, b + 1), (of_a, of_b))
+        return matmul(a, b)
+
+    a, b = small_operands((7, 9), (9, 5))
+    with jax.set_mesh(cpu_grid(AUTO, AUTO)):
+        got = jax.jit(with_gradients(run))(a, b)
+    assert_equal(got, with_gradients(jnp.matmul)(a + a.dtype.type(1), b + b.dtype.type(1)))
+
+
+def test_rows_of_a_ragged_product_are_gathered_on_an_auto_mesh(partitioned):
+    mesh, (x, w) = cpu_grid(AUTO, AUTO), small_operands((16, 8), (4, 8, 12))
+    got = ragged_dot(sharded(mesh, x, P("x")), sharded(mesh, w, P("y")), sharded(mesh, SIZES))
+    assert_equal(got, ragged_dot(x, w, SIZES))
+
+
+def test_explicit_types_are_those_of_jnp():
+    mesh = cpu_grid(EXPLICIT, EXPLICIT)
+    a, b = small_operands((8, 8), (8, 8))
+    rows, columns = sharded(mesh, a, P("x")), sharded(mesh, b, P(None, "y"))
+    assert jax.typeof(matmul(rows, columns)) == jax.typeof(jnp.matmul(rows, columns))
+    assert_equal(matmul(rows, columns), jnp.matmul(a, b))
+    empty = sharded(mesh, a[:, :0], P("x")), sharded(mesh, b[:0], P(None, "y"))
+    assert jax.typeof(matmul(*empty)) == jax.typeof(jnp.matmul(*empty))
+    with pytest.raises(Exception, match=r"Contracting dimensions are sharded.*out_sharding"):
+        matmul(sharded(mesh, a, P(None, "x")), rows)
+
+
+def test_reduced_weights_and_unreduced_results():
+    mesh, (a, b) = cpu_grid(EXPLICIT, EXPLICIT), small_operands((8, 8), (8, 8))
+
+    @jax.jit
+    def run(a, b):
+        b = jax.reshard(b, P("y", reduced={"x"}))
+        partial, backward = jax.vjp(
+            functools.partial(matmul, out_sharding=P("x", unreduced={"y"})), a, b
+        )
+        da, db = backward(jax.reshard(a, P("x", reduced={"y"})))
+        assert jax.typeof(db).sharding.spec.unreduced == {"x"}
+        with pytest.raises(ValueError, match="takes no unreduced arrays, but operand 0"):
+            matmul(partial, b)
+        with pytest.raises(ValueError, match="activation needs whole sums"):
+            gated(a, b, b, out_sharding=P("x", unreduced={"y"}))
+        return jax.reshard((partial, da, db), P())
+
+    with jax.set_mesh(mesh):
+        operands = sharded(mesh, a, P("x", "y")), sharded(mesh, b, P("y"))
+        got = run(*operands)
+    assert_equal(got, (jnp.matmul(a, b), jnp.matmul(a, b.T), jnp.matmul(a.T, a)))
+
+
+def test_each_device_gets_a_kernel_for_its_shard():
+    mesh = cpu_grid(EXPLICIT, EXPLICIT)
+    a, b = small_operands((256, 64), (64, 512))
+    text = lower_for_gpu(matmul, sharded(mesh, a, P("x")), sharded(mesh, b, P(None, "y")))
+    assert re.search(r"@jax_ext_launch.*\(tensor<128x64xbf16>, tensor<64x256xbf16>\)", text)
+
+
+def test_program_for_an_auto_mesh_names_the_operation_and_no_address():
+    x = jax.ShapeDtypeStruct(
+        (8, 8), jnp.bfloat16, sharding=NamedSharding(cpu_grid(AUTO, AUTO), P("x"))
+    )
+    texts = [
+        lower_for_gpu(lambda x, name=name: gated(x, x, x, activation=name), x)
+        for name in ("silu", "silu", "gelu")
+    ]
+    assert "@jax_ext_partitioned" in texts[0] and texts[0] == texts[1] != texts[2]
+
+
+def on_four_gpus():
+    kind = {"auto": AUTO, "explicit": EXPLICIT}[os.environ["MESH"]]
+    for name in ON_GPUS:
+        text = check(CASES[name], grid((kind, kind)))
+        assert text.count('"jax_ext_launch"') >= 3 and " dot(" not in text, name
+
+
+ON_GPUS = [
+    "rows and contraction",
+    "weights split as the rows are",
+    "two batch dimensions",
+    "gated",
+    "gated, contraction",
+    "ragged, both",
+]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("mesh", ["auto", "explicit"])
+def test_gpu_processes(run_ranks, mesh):
+    run_ranks(on_four_gpus, 4, environment={"MESH": mesh})
