@@ -31,6 +31,7 @@ class Scalar:
 class Descriptor:
     buffer: int
     words: tuple[int, ...]
+    is_im2col: bool
     shared: bool = False
 
 
@@ -50,11 +51,13 @@ def freeze(at: int, value: object, positions: Mapping[Buffer, int]) -> Argument:
         case Buffer():
             return Pointer(positions[value], value.dtype)
         case TensorMap():
-            return Descriptor(positions[value._buffer], value._words)
+            return Descriptor(positions[value._buffer], value._words, value._is_im2col)
         case Shared(_target=Buffer() as buffer):
             return Pointer(positions[buffer], buffer.dtype, shared=True)
         case Shared(_target=TensorMap() as tensor_map):
-            return Descriptor(positions[tensor_map._buffer], tensor_map._words, shared=True)
+            return Descriptor(
+                positions[tensor_map._buffer], tensor_map._words, tensor_map._is_im2col, shared=True
+            )
         case Team():
             return value
         case int() | float() | np.generic() | np.ndarray(ndim=0):

@@ -15,6 +15,7 @@ from jax_ext._collective import Team
 from jax_ext._compiler import ParameterType
 
 _POINTER, _SCALAR, _TENSOR_MAP, _TEAM, _SHARED, _SHARED_TENSOR_MAP = range(6)
+_IM2COL, _SHARED_IM2COL = 6, 7
 _NOT_NUMBERS = ("pointer", "tensor map", "team", "shared buffer", "shared tensor map", "struct")
 
 
@@ -67,12 +68,14 @@ def _record(argument: Argument, expected: ParameterType) -> list[int]:
             data = _scalar_bytes(argument, expected)
             padded = data.ljust(-(-len(data) // 8) * 8, b"\0")
             return [_SCALAR, len(data), *np.frombuffer(padded, np.int64)]
-        case Descriptor(buffer, words, shared):
+        case Descriptor(buffer, words, is_im2col, shared):
             if shared:
                 _expect(expected, 8, ["shared tensor map"], "a Shared TensorMap")
+                tag = _SHARED_IM2COL if is_im2col else _SHARED_TENSOR_MAP
             else:
                 _expect(expected, 128, ["tensor map"], "a TensorMap")
-            return [_SHARED_TENSOR_MAP if shared else _TENSOR_MAP, buffer, *words]
+                tag = _IM2COL if is_im2col else _TENSOR_MAP
+            return [tag, buffer, *words]
         case Team():
             _expect(expected, max(expected.size, _native.TEAM_HEADER_BYTES), ["team"], "a Team")
             return [_TEAM, expected.size]

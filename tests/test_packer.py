@@ -16,7 +16,8 @@ SOURCE = """
 #include <jax_ext/hopper.cuh>
 struct Triple { int a, b, c; };
 __global__ void k(short, void* out, const __grid_constant__ jax_ext::TensorMap, void* second,
-                  Triple, void* first, float, void* in_out) {}
+                  Triple, void* first, float, void* in_out,
+                  const __grid_constant__ jax_ext::TensorMap im2col) {}
 """
 
 
@@ -34,9 +35,20 @@ def k(first, second, in_out):
         l2_promotion=256,
         fill="nan",
     )
+    im2col = TensorMap.im2col(
+        second,
+        (300, 16),
+        window=(2, 3, 4),
+        window_strides=(4, 3, 2),
+        padding=[(1, 9), (2, 0), (-3, 7)],
+        window_dilation=(5, 1, 2),
+        shape=(2, 3, 4, 5, 16),
+        offset=8,
+        swizzle=32,
+    )
     triple = np.array((1, 2, 3), "i4,i4,i4")
     return Launch(
-        args=[-2, out, tensor_map, second, triple, first, 0.5, in_out],
+        args=[-2, out, tensor_map, second, triple, first, 0.5, in_out, im2col],
         outputs=(out, in_out),
         grid=1,
         block=1,
@@ -81,13 +93,29 @@ def test_pointers_and_scalars():
 
 def test_tensor_map_reaches_the_encoder_innermost_first():
     (_, second, _), _, rows = pack()
-    assert struct.unpack_from("10Q16H", rows[2]) == (
+    assert struct.unpack_from("10Q17H", rows[2]) == (
         second.unsafe_buffer_pointer() + 48,
         *(40, 5, 4, 0, 0),  # Dimensions.
         *(128, 1024, 0, 0),  # Strides in bytes.
         *(32, 3, 2, 0, 0),  # Box.
         *(1, 3, 1, 0, 0),  # Element strides.
         *(9, 3, 0, 2, 3, 1),  # bfloat16, rank, interleave, swizzle, L2 promotion, fill.
+        False,  # Not im2col.
+    )
+
+
+def test_im2col_map_reaches_the_encoder_w_first():
+    (_, second, _), _, rows = pack()
+    assert struct.unpack_from("10Q16H7h", rows[8]) == (
+        second.unsafe_buffer_pointer() + 16,
+        *(16, 5, 4, 3, 2),  # Dimensions.
+        *(32, 160, 640, 1920),  # Strides in bytes.
+        *(16, 300, 0, 0, 0),  # Channels and pixels.
+        *(1, 2, 3, 4, 1),  # Element strides.
+        *(9, 5, 0, 1, 0, 0),  # bfloat16, rank, interleave, swizzle, L2 promotion, fill.
+        True,
+        *(3, -2, -1),  # Lower corner.
+        *(1, -2, 4),  # Upper corner.
     )
 
 

@@ -32,6 +32,8 @@ PYTHON_LAYERS = [
     "_constants",
     "_collective",
     "_tensor_map",
+    "_tma_window",
+    "_tma_tensor",
     "_buffer",
     "_types",
     "_routes",

@@ -7,7 +7,16 @@
 namespace jax_ext {
 namespace {
 
-enum Tag : int64_t { kPointer, kScalar, kTensorMap, kTeam, kShared, kSharedTensorMap };
+enum Tag : int64_t {
+  kPointer,
+  kScalar,
+  kTensorMap,
+  kTeam,
+  kShared,
+  kSharedTensorMap,
+  kIm2col,
+  kSharedIm2col
+};
 
 constexpr int64_t kMaxParameterBytes = 32764;
 
@@ -36,26 +45,32 @@ class Reader {
   std::span<const int64_t> words_;
 };
 
-TensorMapFields ReadTensorMapFields(Reader& reader) {
+TensorMapFields ReadTensorMapFields(Reader& reader, bool is_im2col) {
   TensorMapFields fields{};
   fields.data_type = reader.Next();
-  fields.rank = reader.NextBetween(1, kMaxTensorRank, "a tensor map of rank");
+  fields.rank = reader.NextBetween(is_im2col ? 3 : 1, kMaxTensorRank, "a tensor map of rank");
   fields.interleave = reader.Next();
   fields.swizzle = reader.Next();
   fields.l2_promotion = reader.Next();
   fields.fill = reader.Next();
   std::ranges::copy(reader.Take(fields.rank), fields.dims.begin());
   std::ranges::copy(reader.Take(fields.rank - 1), fields.byte_strides.begin());
-  std::ranges::copy(reader.Take(fields.rank), fields.box.begin());
+  std::ranges::copy(reader.Take(is_im2col ? 2 : fields.rank), fields.box.begin());
   std::ranges::copy(reader.Take(fields.rank), fields.element_strides.begin());
+  if (is_im2col) {
+    Corners& corners = fields.im2col.emplace();
+    std::ranges::copy(reader.Take(fields.rank - 2), corners.lower.begin());
+    std::ranges::copy(reader.Take(fields.rank - 2), corners.upper.begin());
+  }
   return fields;
 }
 
 Parameter ReadParameter(Reader& reader, size_t buffer_count) {
   auto buffer = [&] { return reader.NextBetween(0, int64_t(buffer_count) - 1, "buffer index"); };
   auto size = [&] { return reader.NextBetween(1, kMaxParameterBytes, "a parameter of size"); };
-  auto map = [&] {
-    return TensorMapParameter{buffer(), uint64_t(reader.Next()), ReadTensorMapFields(reader)};
+  auto map = [&](bool is_im2col) {
+    return TensorMapParameter{buffer(), uint64_t(reader.Next()),
+                              ReadTensorMapFields(reader, is_im2col)};
   };
   switch (int64_t tag = reader.Next()) {
     case kPointer:
@@ -66,13 +81,15 @@ Parameter ReadParameter(Reader& reader, size_t buffer_count) {
       return ScalarParameter{{bytes.begin(), bytes.end()}};
     }
     case kTensorMap:
-      return map();
+    case kIm2col:
+      return map(tag == kIm2col);
     case kTeam:
       return TeamParameter{size()};
     case kShared:
       return SharedParameter{buffer()};
     case kSharedTensorMap:
-      return SharedTensorMapParameter{map()};
+    case kSharedIm2col:
+      return SharedTensorMapParameter{map(tag == kSharedIm2col)};
     default:
       Fail("the stored parameter list has unknown tag ", tag);
   }

@@ -4,6 +4,7 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <variant>
 #include <vector>
@@ -13,12 +14,22 @@ namespace jax_ext {
 constexpr int64_t kFormatVersion = 1;
 constexpr size_t kMaxTensorRank = 5;
 
-// The arguments of cuTensorMapEncodeTiled but the address, innermost dimension first.
+// Where an im2col map's window may start, from the first and the last pixel. The driver takes W
+// first, like its other arrays, although cuda.h speaks of {D, H, W}.
+struct Corners {
+  std::array<int, kMaxTensorRank - 2> lower, upper;
+
+  auto operator<=>(const Corners&) const = default;
+};
+
+// The arguments of cuTensorMapEncodeTiled but the address, innermost dimension first. With
+// `im2col` they are those of cuTensorMapEncodeIm2col, and the box is its channels and pixels.
 struct TensorMapFields {
   uint32_t data_type, rank, interleave, swizzle, l2_promotion, fill;
   std::array<uint64_t, kMaxTensorRank> dims;
   std::array<uint64_t, kMaxTensorRank - 1> byte_strides;
   std::array<uint32_t, kMaxTensorRank> box, element_strides;
+  std::optional<Corners> im2col;
 
   auto operator<=>(const TensorMapFields&) const = default;
 };

@@ -14,6 +14,7 @@ void EncodeReadably(const TensorMapFields& fields, void* address, void* descript
     uint64_t dims[kMaxTensorRank], byte_strides[kMaxTensorRank - 1];
     uint16_t box[kMaxTensorRank], element_strides[kMaxTensorRank];
     uint16_t data_type, rank, interleave, swizzle, l2_promotion, fill;
+    int16_t is_im2col, lower[kMaxTensorRank - 2], upper[kMaxTensorRank - 2];
   } readable{};
   static_assert(sizeof readable <= kTensorMapBytes);
   readable.address = address;
@@ -27,6 +28,11 @@ void EncodeReadably(const TensorMapFields& fields, void* address, void* descript
   readable.swizzle = fields.swizzle;
   readable.l2_promotion = fields.l2_promotion;
   readable.fill = fields.fill;
+  if (fields.im2col) {
+    readable.is_im2col = true;
+    std::ranges::copy(fields.im2col->lower, readable.lower);
+    std::ranges::copy(fields.im2col->upper, readable.upper);
+  }
   std::memcpy(descriptor, &readable, sizeof readable);
 }
 

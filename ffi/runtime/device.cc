@@ -119,6 +119,12 @@ const LoadedKernel& Device::Load(const KernelImage& image) {
 }
 
 void EncodeWithDriver(const TensorMapFields& fields, void* address, void* descriptor) {
+  if (const auto& corners = fields.im2col) {
+    return Check(driver().encode_im2col, descriptor, fields.data_type, fields.rank, address,
+                 fields.dims.data(), fields.byte_strides.data(), corners->lower.data(),
+                 corners->upper.data(), fields.box[0], fields.box[1], fields.element_strides.data(),
+                 fields.interleave, fields.swizzle, fields.l2_promotion, fields.fill);
+  }
   Check(driver().encode_tiled, descriptor, fields.data_type, fields.rank, address,
         fields.dims.data(), fields.byte_strides.data(), fields.box.data(),
         fields.element_strides.data(), fields.interleave, fields.swizzle, fields.l2_promotion,

@@ -83,6 +83,9 @@ struct Driver {
   Call<void*, int, uint32_t, void*, const uint64_t*, const uint64_t*, const uint32_t*,
        const uint32_t*, int, int, int, int>
       encode_tiled{library, "cuTensorMapEncodeTiled"};
+  Call<void*, int, uint32_t, void*, const uint64_t*, const uint64_t*, const int*, const int*,
+       uint32_t, uint32_t, const uint32_t*, int, int, int, int>
+      encode_im2col{library, "cuTensorMapEncodeIm2col"};
 };
 
 const Driver& driver();

@@ -5,6 +5,7 @@
 #include <nccl_device/host.h>
 
 #include <cstring>
+#include <type_traits>
 
 #include "ffi/core/packer.h"
 #include "ffi/runtime/driver.h"
@@ -36,6 +37,19 @@ static_assert(driver::kStreamNonBlocking == CU_STREAM_NON_BLOCKING);
 static_assert(driver::kLaunchProgrammaticSerialization ==
               CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION);
 static_assert(jax_ext::kTensorMapBytes == sizeof(CUtensorMap));
+
+// We pass a descriptor as void*, and enums as int.
+template <typename T>
+using Plain = std::conditional_t<std::is_enum_v<T>, int,
+                                 std::conditional_t<std::is_same_v<T, CUtensorMap*>, void*, T>>;
+template <typename... Args>
+driver::Driver::Call<Plain<Args>...> Declaration(CUresult (*)(Args...));
+#define SAME_CALL(our_call, their_call) \
+  static_assert(                        \
+      std::is_same_v<decltype(driver::Driver::our_call), decltype(Declaration(their_call))>)
+
+SAME_CALL(encode_tiled, cuTensorMapEncodeTiled);
+SAME_CALL(encode_im2col, cuTensorMapEncodeIm2col);
 
 static_assert(sizeof(driver::LaunchAttribute) == sizeof(CUlaunchAttribute));
 SAME_FIELD(driver::LaunchAttribute, value, CUlaunchAttribute, value);

@@ -2,6 +2,7 @@
 
 #include <unistd.h>
 
+#include <algorithm>
 #include <barrier>
 #include <cstring>
 #include <map>
@@ -128,6 +129,21 @@ int cuMemsetD8Async(void* address, unsigned char value, size_t, Stream) {
 }
 int cuStreamWriteValue64_v2(Stream, uint64_t* address, uint64_t value, unsigned) {
   return Give(address, value);
+}
+int cuTensorMapEncodeIm2col(void** descriptor, uint32_t data_type, uint32_t rank, void* address,
+                            const uint64_t* dims, const uint64_t* byte_strides, const int* lower,
+                            const int* upper, uint32_t channels, uint32_t pixels,
+                            const uint32_t* element_strides, uint32_t interleave, uint32_t swizzle,
+                            uint32_t l2_promotion, uint32_t fill) {
+  TensorMapFields& fields = fake_gpu::encoded;
+  fields = {data_type, rank, interleave,         swizzle, l2_promotion, fill,
+            {},        {},   {channels, pixels}, {},      Corners{}};
+  std::copy_n(dims, rank, fields.dims.begin());
+  std::copy_n(byte_strides, rank - 1, fields.byte_strides.begin());
+  std::copy_n(element_strides, rank, fields.element_strides.begin());
+  std::copy_n(lower, rank - 2, fields.im2col->lower.begin());
+  std::copy_n(upper, rank - 2, fields.im2col->upper.begin());
+  return Give(descriptor, address);
 }
 int cuStreamIsCapturing(Stream, int* status) { return Give(status, fake_gpu::is_capturing); }
 int cuStreamSynchronize(Stream) { return 0; }

@@ -6,6 +6,7 @@
 #include <mutex>
 #include <vector>
 
+#include "ffi/core/parameters.h"
 #include "ffi/runtime/nccl.h"
 
 namespace fake_gpu {
@@ -15,6 +16,8 @@ inline std::atomic<int> live_objects;
 // Stands for a kernel that waits for a peer: calls that free wait while it is locked.
 inline std::mutex busy;
 inline thread_local bool is_capturing, is_full;
+// What cuTensorMapEncodeIm2col last got. Its descriptor holds only the address.
+inline thread_local jax_ext::TensorMapFields encoded;
 
 std::vector<jax_ext::nccl::Comm> NewCommunicators(int ranks);
 // Where its windows are, from the first place that it gives out.

@@ -2,7 +2,9 @@
 
 #include <cstring>
 
+#include "ffi/runtime/device.h"
 #include "ffi/tests/check.h"
+#include "ffi/tests/fake_gpu.h"
 
 using namespace jax_ext;
 
@@ -68,13 +70,46 @@ void CollectiveParametersGoInAnyPosition() {
   CHECK(FailsWith("ncclDevComm is larger", [&] { Pack({3, 4 * sizeof(TeamHeader) + 1}, &peers); }));
 }
 
+Words Images(int64_t tag) {
+  return {tag, 1,   16, 9, 4,  0,   2,    3, 1,  // Up to the fill.
+          32,  7,   5,  2, 64, 448, 2240,        // Dimensions and byte strides.
+          16,  100, 1,  3, 2,  1,                // Box and element strides.
+          -1,  -2,  3,  -4};
+}
+
+TensorMapFields SharedFields(const Words& words) {
+  return std::get<SharedTensorMapParameter>(DecodeParameters(words, 2).at(0)).map.fields;
+}
+
+void Im2colMapReachesTheDriver() {
+  PackedParameters packed(DecodeParameters(Images(6), 2), kBuffers, EncodeWithDriver, nullptr);
+  CHECK(packed.count() == 1 && As<void*>(packed[0].data()) == memory + 80);
+  TensorMapFields want{.data_type = 9,
+                       .rank = 4,
+                       .interleave = 0,
+                       .swizzle = 2,
+                       .l2_promotion = 3,
+                       .fill = 1,
+                       .dims = {32, 7, 5, 2},
+                       .byte_strides = {64, 448, 2240},
+                       .box = {16, 100},
+                       .element_strides = {1, 3, 2, 1},
+                       .im2col = Corners{.lower = {-1, -2}, .upper = {3, -4}}};
+  CHECK(fake_gpu::encoded == want);
+  CHECK(SharedFields(Images(7)) == want);
+  // The fields are the key of a shared map's table.
+  want.im2col->upper[1] += 1;
+  CHECK(SharedFields(Images(7)) < want);
+}
+
 void BadListsAreRefused() {
   CHECK(FailsWith("multiple of 16", [] { Pack(Vector(8)); }));
   CHECK(FailsWith("unknown tag 9", [] { Pack({9}); }));
   CHECK(FailsWith("buffer index -1", [] { Pack({0, -1}); }));
   CHECK(FailsWith("rank 6", [] { Pack({2, 0, 0, 0, 6}); }));
-  for (Words cut = Vector(0); cut.pop_back(), !cut.empty();) {
-    CHECK(FailsWith("ends early", [&] { Pack(cut); }));
+  CHECK(FailsWith("rank 2", [] { Pack({6, 0, 0, 0, 2}); }));
+  for (Words cut : {Vector(0), Images(6), Images(7)}) {
+    while (cut.pop_back(), !cut.empty()) CHECK(FailsWith("ends early", [&] { Pack(cut); }));
   }
 }
 
@@ -83,5 +118,6 @@ void BadListsAreRefused() {
 int main() {
   AddressesStayRightAsTheStorageGrows();
   CollectiveParametersGoInAnyPosition();
+  Im2colMapReachesTheDriver();
   BadListsAreRefused();
 }

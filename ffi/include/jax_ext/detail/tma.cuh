@@ -30,6 +30,18 @@ __device__ __forceinline__ Coordinates reverse(Index... index) {
   return reversed;
 }
 
+// Made from a list in braces, whose integers may be of any types.
+template <int kRank>
+struct WindowOffsets {
+  template <typename... Offset>
+  __device__ __forceinline__ WindowOffsets(Offset... offset) : values(reverse(offset...)) {
+    static_assert(sizeof...(Offset) == kRank - 2,
+                  "give one offset a spatial dimension, and coordinates for N and C too");
+  }
+
+  Coordinates values;
+};
+
 template <Evict kEvict>
 __device__ __forceinline__ uint64_t cache_policy() {
   uint64_t policy;
@@ -62,6 +74,12 @@ __device__ __forceinline__ uint64_t cache_policy() {
   JAX_EXT_TMA_RANK(3, "%0,%1,%2", __VA_ARGS__)    \
   JAX_EXT_TMA_RANK(4, "%0,%1,%2,%3", __VA_ARGS__) \
   JAX_EXT_TMA_RANK(5, "%0,%1,%2,%3,%4", __VA_ARGS__)
+#define JAX_EXT_IM2COL_RANK(rank, coordinates, offsets)                                          \
+  JAX_EXT_TMA_RANK(                                                                              \
+      rank, coordinates,                                                                         \
+      ".shared::cluster.global.im2col.mbarrier::complete_tx::bytes.L2::cache_hint [%6], ",       \
+      ", [%8], {" offsets "}, %7;", "l"(detail::cache_policy<kEvict>()), "r"(barrier.address()), \
+      "h"(uint16_t(o[0])), "h"(uint16_t(o[1])), "h"(uint16_t(o[2])))
 
 // Starts a load. `barrier` receives the whole box's bytes, also where it hangs over an edge.
 template <Evict kEvict = Evict::kNormal, typename... Index>
@@ -82,11 +100,28 @@ __device__ __forceinline__ void tma_load_multicast(void* tile, const TensorMap& 
       ", [%8], %9, %7;", "l"(detail::cache_policy<kEvict>()), "r"(barrier.address()), "h"(blocks))
 }
 
+// Starts a load through a map of TensorMap.im2col: (tile, map, barrier, {dh, dw}, n, h, w, c).
+// The coordinates are where the first window starts, which must be one of its positions: for row i
+// of the convolution's result, h is i * stride - low padding. The offsets choose a pixel of the
+// window: for its row j, dh is j * dilation. Each further row of the tile takes that pixel of the
+// next window, on through rows and images. `barrier` receives the whole tile's bytes.
+template <Evict kEvict = Evict::kNormal, typename... Index>
+__device__ __forceinline__ void tma_load_im2col(void* tile, const TensorMap& map, Mbarrier& barrier,
+                                                detail::WindowOffsets<sizeof...(Index)> offsets,
+                                                Index... index) {
+  const auto [c] = detail::reverse(index...);
+  const auto [o] = offsets.values;
+  JAX_EXT_IM2COL_RANK(3, "%0,%1,%2", "%9")
+  JAX_EXT_IM2COL_RANK(4, "%0,%1,%2,%3", "%9,%10")
+  JAX_EXT_IM2COL_RANK(5, "%0,%1,%2,%3,%4", "%9,%10,%11")
+}
+
 // Starts a store; what hangs over an edge is dropped. See fence_async_proxy.
 template <Evict kEvict = Evict::kNormal, typename... Index>
 __device__ __forceinline__ void tma_store(const TensorMap& map, const void* tile, Index... index){
     JAX_EXT_TMA(".global.shared::cta.bulk_group.L2::cache_hint ", ", [%6], %7;",
                 "l"(detail::cache_policy<kEvict>()))}
+#undef JAX_EXT_IM2COL_RANK
 #undef JAX_EXT_TMA
 #undef JAX_EXT_TMA_RANK
 
