@@ -19,13 +19,21 @@ _PR_SET_PDEATHSIG = 1
 _CPU_DEVICES = 4
 
 
-def main(example: Callable[[argparse.Namespace], None], parser: argparse.ArgumentParser) -> None:
-    """Runs an example on this process's devices, or with --ranks in that many processes."""
+def main(
+    example: Callable[[argparse.Namespace], None],
+    parser: argparse.ArgumentParser,
+    before_ranks: Callable[[argparse.Namespace], object] = lambda options: None,
+) -> None:
+    """Runs an example on this process's devices, or with --ranks in that many processes.
+
+    `before_ranks` runs once before those start, to fetch files or to refuse bad options.
+    """
     parser.add_argument("--ranks", type=positive, help="start this many processes, one device each")
     options = parser.parse_args()
     if join():
         example(options)
     elif options.ranks:
+        before_ranks(options)
         os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # This process only counts the GPUs.
         gpus = jax.device_count() if jax.default_backend() == "gpu" else 0
         codes = run(sys.argv, options.ranks, gpus=gpus)

@@ -17,7 +17,8 @@ import jax.numpy as jnp
 import local_ranks
 import numpy as np
 from jax import P, lax
-from reporting import describe_devices, describe_kernels, relative_error
+from reporting import describe_devices, describe_kernels, relative_error, say
+from sharding import shard
 
 import jax_ext
 
@@ -119,15 +120,8 @@ def sharded_moe(x: jax.Array, w: Weights, chosen: int) -> jax.Array:
     )
 
 
-def shard(inputs: tuple[Any, Weights, Any]) -> tuple[jax.Array, Weights, jax.Array]:
-    mesh = jax.sharding.Mesh(jax.devices(), AXIS)
-
-    def one(x: jax.Array, spec: P) -> jax.Array:
-        return jax.make_array_from_callback(
-            x.shape, jax.NamedSharding(mesh, spec), np.asarray(x).__getitem__
-        )
-
-    return jax.tree.map(one, inputs, (P(AXIS), WEIGHT_SPECS, P(AXIS)))
+def over_ranks(inputs: tuple[Any, Weights, Any]) -> tuple[jax.Array, Weights, jax.Array]:
+    return shard(inputs, (P(AXIS), WEIGHT_SPECS, P(AXIS)), jax.sharding.Mesh(jax.devices(), AXIS))
 
 
 def plain_moe(x: jax.Array, w: Weights, chosen: int) -> jax.Array:
@@ -150,11 +144,6 @@ def seeded(size: Size, tokens: int) -> tuple[jax.Array, Weights, jax.Array]:
     shapes = [(hidden, experts), *2 * [(experts, hidden, width)], (experts, width, hidden)]
     weights = Weights(*(normal(*shape, fan_in=shape[-2]) for shape in shapes))
     return normal(tokens, hidden), weights, normal(tokens, hidden)
-
-
-def say(*words: object) -> None:
-    if jax.process_index() == 0:
-        print(*words, flush=True)
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -181,7 +170,8 @@ def check(ranks: int) -> None:
     router = w.router.at[:, -SMALL.experts // ranks :].set(-1)
     idle = abs(x), w._replace(router=router), dy
     for label, case in [("against one device", inputs), ("when a rank gets no token", idle)]:
-        compare(label, got := with_gradients(sharded_moe, *shard(case)), with_gradients(moe, *case))
+        got = with_gradients(sharded_moe, *over_ranks(case))
+        compare(label, got, with_gradients(moe, *case))
     if jax.process_index() == ranks - 1 and got["d_down"].addressable_data(0).any():
         sys.exit("The last rank got tokens.")
 
@@ -197,7 +187,7 @@ def train(size: Size, tokens: int, steps: int, ranks: int) -> None:
         # Signed steps are large enough for bfloat16 weights, and need no optimizer state.
         return jax.tree.map(lambda p, g: p - LEARNING_RATE * jnp.sign(g), w, gradients), value
 
-    x, w, target = shard(seeded(size, tokens)) if ranks > 1 else seeded(size, tokens)
+    x, w, target = over_ranks(seeded(size, tokens)) if ranks > 1 else seeded(size, tokens)
     compiled = jax.jit(step, donate_argnums=0).lower(w, x, target).compile()
     losses, seconds = [], []
     for _ in range(steps):

@@ -1,4 +1,4 @@
-"""What the layers' examples print about their devices, kernels and errors."""
+"""What the examples print about their devices, kernels and errors."""
 
 import collections
 import os
@@ -6,6 +6,12 @@ import re
 
 import jax
 import numpy as np
+
+
+def say(*words: object, end: str = "\n") -> None:
+    """Prints on the first rank alone."""
+    if jax.process_index() == 0:
+        print(*words, end=end, flush=True)
 
 
 def relative_error(got: jax.Array, want: jax.Array) -> float:

@@ -17,6 +17,7 @@ import local_ranks
 import numpy as np
 from jax import P, lax
 from reporting import describe_devices, describe_kernels, relative_error
+from sharding import shard
 
 import jax_ext
 
@@ -123,14 +124,10 @@ def run(options: argparse.Namespace) -> None:
         want = check(*jax.tree.map(jnp.float32, inputs))
 
     mesh = jax.make_mesh((jax.device_count(),), (AXIS,))
-
-    def shard(x: np.ndarray, spec: P) -> jax.Array:
-        return jax.make_array_from_callback(x.shape, jax.NamedSharding(mesh, spec), x.__getitem__)
-
     layer, rows = (
         (sequence_parallel_mlp, P(AXIS)) if options.sequence_parallel else (parallel_mlp, P())
     )
-    sharded = jax.tree.map(shard, inputs, (rows, WEIGHT_SPECS, rows))
+    sharded = shard(inputs, (rows, WEIGHT_SPECS, rows), mesh)
     mlp = jax.shard_map(layer, mesh=mesh, in_specs=(rows, WEIGHT_SPECS), out_specs=rows)
     step = forward_and_backward(mlp).lower(*sharded).compile()
     errors = jax.tree.map(relative_error, step(*sharded), want)
