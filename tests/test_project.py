@@ -14,6 +14,8 @@ ROOT = Path(__file__).parent.parent
 
 # Each imports only from those after it.
 PYTHON_LAYERS = [
+    "__main__",
+    "_cli",
     "__init__",
     "fp8",
     "symmetric",
@@ -67,7 +69,7 @@ def test_python_imports_point_downward():
             assert not (layer == "_compiler" and package in ("jax", "jaxlib")), path
             assert "_src" not in inside or layer == "_compat", path
             if package == "jax_ext":
-                assert inside[0] in PYTHON_LAYERS[PYTHON_LAYERS.index(layer) :], path
+                assert [*inside, "__init__"][0] in PYTHON_LAYERS[PYTHON_LAYERS.index(layer) :], path
 
 
 def test_native_includes_point_downward():

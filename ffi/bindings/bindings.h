@@ -25,6 +25,7 @@ nb::dict Bundle(StateType type);
 void DefineLifetime(nb::module_& module);
 void DefineMemory(nb::module_& module);
 void DefineViews(nb::module_& module);
+void DefineNcclSupport(nb::module_& module);
 void DefineProbes(nb::module_& module);
 
 }  // namespace jax_ext

@@ -55,5 +55,6 @@ NB_MODULE(_native, module) {
   DefineLifetime(module);
   DefineMemory(module);
   DefineViews(module);
+  DefineNcclSupport(module);
   DefineProbes(module);
 }

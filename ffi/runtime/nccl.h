@@ -57,6 +57,8 @@ struct Api {
   Call<int*> version{library, "ncclGetVersion"};
   LibraryFunction<const char*(Result)> error_string{library, "ncclGetErrorString"};
   LibraryFunction<const char*(Comm)> last_error{library, "ncclGetLastError"};
+  Call<Comm*, int, const int*> create_local_comms{library, "ncclCommInitAll"};
+  Call<Comm> destroy_comm{library, "ncclCommDestroy"};
   Call<Comm, Result*> async_error{library, "ncclCommGetAsyncError"};
   Call<Comm, Properties*> properties{library, "ncclCommQueryProperties"};
   Call<Comm, const Requirements*, void*> create_device_comm{library, "ncclDevCommCreate"};

@@ -14,17 +14,15 @@ std::string ExchangeName(const Group& group) {
   return Message("/jax_ext-", getpid(), "-", lone_ranks++);
 }
 
-std::optional<std::string> WhyNoDeviceApi(const Group& group) {
-  if (!group.comm) return std::nullopt;
+}  // namespace
+
+std::optional<std::string> WhyNoDeviceApi(const nccl::Properties& has) {
   if (auto reason = nccl::WhyOlderThan(nccl::kLayoutVersion)) return reason;
-  const nccl::Properties& has = group.properties;
   if (has.device_api && has.lsa_teams == 1 && has.ranks <= kMaxRanks) return std::nullopt;
   return Message("NCCL's device API cannot reach all ", has.ranks, " ranks. It needs up to ",
                  kMaxRanks, " GPUs on one host, with peer access and without NCCL_WIN_ENABLE=0 ",
                  "or NCCL_CUMEM_ENABLE=0");
 }
-
-}  // namespace
 
 uint64_t Team::NewRun() {
   static std::atomic<uint64_t> runs;
@@ -40,7 +38,7 @@ bool Team::TakesDeviceRoute(cuda::Stream stream) {
 }
 
 void Team::ChooseRoute(cuda::Stream stream) try {
-  if ((group_.why_no_device_route = WhyNoDeviceApi(group_))) return;
+  if (group_.comm && (group_.why_no_device_route = WhyNoDeviceApi(group_.properties))) return;
   group_.exchange.emplace(ExchangeName(group_), group_.properties.rank, group_.properties.ranks);
   device_route_.emplace(device_, group_, heap_index_, stream)
       .Connect(Connection::NewWorkspace(device_, group_));

@@ -8,6 +8,9 @@
 
 namespace jax_ext {
 
+// What keeps a communicator with these properties from the device route.
+std::optional<std::string> WhyNoDeviceApi(const nccl::Properties& has);
+
 class Team {
  public:
   // A number that no earlier run of a program has had.

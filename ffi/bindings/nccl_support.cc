@@ -1,0 +1,33 @@
+// Asks NCCL what it offers on this host's GPUs, through a communicator made for the purpose.
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include "ffi/bindings/bindings.h"
+#include "ffi/runtime/team.h"
+
+namespace jax_ext {
+namespace {
+
+// Why a team of these GPUs could not take the device route, and whether it has multimem.
+std::pair<std::optional<std::string>, bool> AskNccl(const std::vector<int>& ordinals) {
+  if (ordinals.empty()) Fail<std::invalid_argument>("ordinals is empty; name one GPU or more");
+  // An older one would misread the struct.
+  if (auto reason = nccl::WhyOlderThan(nccl::kLayoutVersion)) return {reason, false};
+
+  const nccl::Api& api = nccl::api();
+  std::vector<nccl::Comm> comms(ordinals.size());
+  nccl::Check(nullptr, api.create_local_comms, comms.data(), int(comms.size()), ordinals.data());
+  nccl::Properties has;
+  const nccl::Result queried = api.properties(comms[0], &has);
+  for (nccl::Comm comm : comms) api.destroy_comm(comm);
+  nccl::Finish(nullptr, api.properties.name(), queried);
+  return {WhyNoDeviceApi(has), has.multimem};
+}
+
+}  // namespace
+
+void DefineNcclSupport(nb::module_& module) { module.def("ask_nccl", AskNccl, WithoutGil()); }
+
+}  // namespace jax_ext

@@ -1,0 +1,159 @@
+"""A check, and the usual kind: a function of one rank's arrays beside NumPy's result for all."""
+
+import dataclasses
+import enum
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import P, lax
+from jax.sharding import Mesh
+from jax.typing import DTypeLike
+
+import jax_ext
+from jax_ext._cli.job import AXIS
+
+type Inputs = Callable[[np.random.Generator], Sequence[np.ndarray]]
+
+BF16 = np.dtype(jnp.bfloat16)
+# With new inputs each time, so that what an earlier one left behind is wrong.
+_RUNS, _CALLS_IN_A_RUN = 2, 4
+
+
+class Wrong(Exception):
+    """The check ran to its end, so others can follow."""
+
+
+class NotChecked(Exception):
+    pass
+
+
+class Needs(enum.Enum):
+    DEVICE = enum.auto()
+    PEERS = enum.auto()
+    PEER_MEMORY = enum.auto()  # Peers on the same host.
+
+
+class Check(NamedTuple):
+    names: tuple[str, ...]  # The public names that it exercises. It is listed under the first.
+    case: str
+    needs: Needs
+    # Compiles kernels, on any thread and without the other processes. Calling the result checks.
+    prepare: Callable[[Mesh], Callable[[], None]]
+
+    @property
+    def title(self) -> str:
+        return f"{self.names[0]} ({self.case})"
+
+
+@dataclasses.dataclass(frozen=True)
+class Comparison:
+    """The arrays of `inputs` and `expect` have the ranks along their first axis."""
+
+    function: Callable[..., Any]
+    inputs: Inputs
+    expect: Callable[..., Any]  # It gets floats as float32, and its results are rounded.
+    tolerance: float = 0
+    symmetric: bool = False
+    donate: tuple[int, ...] = ()
+    why_not_checked: Callable[[Any], str | None] = lambda results: None
+
+    def program(self, mesh: Mesh) -> tuple[Any, list[jax.ShapeDtypeStruct]]:
+        """The jitted function and its operands' types. They join the ranks' arrays end to end."""
+        mapped = jax.shard_map(self.function, mesh=mesh, in_specs=P(AXIS), out_specs=P(AXIS))
+        # Sharing that work needs the same names in all processes' programs, and ours race.
+        options = {"xla_gpu_shard_autotuning": False}
+        types = [
+            jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=split(mesh))
+            for x in map(np.concatenate, self.inputs(np.random.default_rng(0)))
+        ]
+        return jax.jit(mapped, donate_argnums=self.donate, compiler_options=options), types
+
+    def __call__(self, mesh: Mesh) -> Callable[[], None]:
+        program, types = self.program(mesh)
+        program.lower(*types)
+
+        def run(seed: int) -> tuple[Any, Any]:
+            inputs = self.inputs(np.random.default_rng(seed))
+            operands = [on_ranks(mesh, x) for x in inputs]
+            if self.symmetric:
+                operands = [jax_ext.symmetric.put(x) for x in operands]
+            return jax.block_until_ready(program(*operands)), inputs
+
+        def check() -> None:
+            # A process that left at its first wrong result would strand the others.
+            for got, inputs in [run(seed) for seed in range(_RUNS)]:
+                if reason := self.why_not_checked(got):
+                    raise NotChecked(reason)
+                wide = [
+                    np.float32(x) if jnp.issubdtype(x.dtype, np.floating) else x for x in inputs
+                ]
+                compare(got, self.expect(*wide), self.tolerance)
+
+        return check
+
+    def back_to_back(self) -> "Comparison":
+        """Several calls in one program, where no meeting of the hosts keeps the ranks in step."""
+
+        def stacked(calls: Sequence[Any]) -> Any:
+            return jax.tree.map(lambda *arrays: np.stack(arrays, 1), *calls)
+
+        calls = range(_CALLS_IN_A_RUN)
+        return dataclasses.replace(
+            self,
+            function=lambda *xs: lax.map(lambda call: self.function(*call), xs),
+            inputs=lambda random: stacked([self.inputs(random) for _ in calls]),
+            expect=lambda *xs: stacked([self.expect(*(x[:, at] for x in xs)) for at in calls]),
+        )
+
+
+def split(mesh: Mesh) -> jax.NamedSharding:
+    return jax.NamedSharding(mesh, P(AXIS))
+
+
+def on_ranks(mesh: Mesh, stacked: np.ndarray) -> jax.Array:
+    joined = np.concatenate(stacked)
+    return jax.make_array_from_callback(joined.shape, split(mesh), joined.__getitem__, joined.dtype)
+
+
+def compare(got: Any, want: Any, tolerance: float = 0) -> None:
+    """Checks this process's shards. An error may be `tolerance` of the value and of the mean."""
+    pairs = zip(jax.tree.leaves(got), jax.tree.leaves(want), strict=True)
+    for number, (result, stacked) in enumerate(pairs):
+        joined = np.concatenate(stacked).astype(result.dtype)
+        if joined.shape != result.shape:
+            raise Wrong(f"result {number} has shape {result.shape}, not {joined.shape}")
+        for shard in result.addressable_shards:
+            a, b = (np.asarray(x).astype(np.float32) for x in (shard.data, joined[shard.index]))
+            wrong = ~(abs(a - b) <= tolerance * (abs(b) + abs(b).mean()))  # NaN is wrong too.
+            if wrong.any():
+                first = tuple(np.argwhere(wrong)[0].tolist())
+                raise Wrong(
+                    f"result {number} on {shard.device} has {wrong.sum()} of {wrong.size} values "
+                    f"wrong: at {first} it is {a[first]}, not {b[first]}"
+                )
+
+
+def whole_numbers(
+    ranks: int, *shapes: Sequence[int], dtype: DTypeLike = BF16, limit: int = 1
+) -> Inputs:
+    """Their sums and products are exact in float32, in any order."""
+    return lambda random: [
+        random.integers(-limit, limit + 1, (ranks, *shape), np.int16).astype(dtype)
+        for shape in shapes
+    ]
+
+
+def gradients(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Takes the result's cotangent after the operands."""
+    return lambda *arrays: jax.vjp(function, *arrays[:-1])[1](arrays[-1])
+
+
+def on_each(ranks: int, array: np.ndarray) -> np.ndarray:
+    return np.broadcast_to(array, (ranks, *array.shape))
+
+
+def rounded(x: np.ndarray) -> np.ndarray:
+    return x.astype(BF16).astype(np.float32)

@@ -1,0 +1,114 @@
+"""The processes and devices that `selftest` and `bench` run on."""
+
+import collections
+import contextlib
+import faulthandler
+import json
+import math
+import re
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+from jax.sharding import Mesh
+
+from jax_ext import _collective, _native
+from jax_ext._cli import libraries
+
+AXIS = "team"
+_COMPILE_SECONDS = 240
+_STDERR = 2
+
+
+def start(detect: bool, coordinator: str | None, processes: int | None, index: int | None) -> None:
+    """Joins the other processes, if any. Exits unless there are GPUs, or the CPU was asked for."""
+    try:
+        _native.timeout_seconds()
+    except ValueError as error:
+        sys.exit(str(error))
+    if detect or coordinator:
+        # JAX would listen on every interface, even for a job that stays on this host.
+        stays_here = re.fullmatch(r"(localhost|127\.[\d.]+|\[::1\]):\d+", coordinator or "")
+        try:
+            jax.distributed.initialize(
+                coordinator,
+                processes,
+                index,
+                cluster_detection_method=None if detect else "deactivate",
+                coordinator_bind_address=coordinator if stays_here else None,
+            )
+        except ValueError as error:
+            sys.exit(
+                f"JAX found no cluster: {error} Give --coordinator, --processes, --process-id."
+            )
+    if jax.config.jax_platforms != "cpu" and (reason := libraries.why_no_gpu()):
+        sys.exit(
+            f"{reason}\nRun `python -m jax_ext doctor` for the fix, "
+            "or set JAX_PLATFORMS=cpu to try the lax route alone."
+        )
+
+
+def on_gpus() -> bool:
+    return jax.default_backend() == "gpu"
+
+
+def meshes() -> list[Mesh]:
+    """All the devices, in teams along AXIS: within hosts first, then across them if need be."""
+    devices = sorted(jax.devices(), key=_collective._host_of)
+    each_host = math.gcd(*collections.Counter(map(_collective._host_of, devices)).values())
+    within = np.reshape(devices, (-1, _team_size(each_host)))
+    across = np.reshape(devices, (-1, each_host)).T
+    across = across.reshape(-1, _team_size(across.shape[1]))
+    grids = [grid for grid in (within, across) if grid.shape[1] > 1] or [within]
+    return [Mesh(grid, ("teams", AXIS)) for grid in grids]
+
+
+def _team_size(devices: int) -> int:
+    return max(size for size in range(1, _native.MAX_RANKS + 1) if devices % size == 0)
+
+
+def spans_hosts(mesh: Mesh) -> bool:
+    return len(set(map(_collective._host_of, mesh.devices[0]))) > 1
+
+
+def gather(value: Any) -> list[Any]:
+    """Every process's `value`, which JSON must be able to hold."""
+    data = np.frombuffer(json.dumps(value).encode(), np.uint8)
+    # In whole pages, so that few sizes are compiled.
+    size = 4096 * multihost_utils.process_allgather(np.int32(data.size // 4096 + 1)).max()
+    padded = np.pad(data, (0, size - data.size), constant_values=ord(" "))
+    return [json.loads(row.tobytes()) for row in multihost_utils.process_allgather(padded)]
+
+
+@contextlib.contextmanager
+def deadline() -> Iterator[None]:
+    """Ends a process that hangs, since waits inside XLA and NCCL have no timeout."""
+    seconds = _native.timeout_seconds() + _COMPILE_SECONDS
+    faulthandler.dump_traceback_later(seconds, exit=True, file=_STDERR)
+    try:
+        yield
+    finally:
+        faulthandler.cancel_dump_traceback_later()
+
+
+def hardware() -> dict[str, Any]:
+    """Collective."""
+    gpus = [libraries.gpu_uuid(gpu) for gpu in jax.local_devices()] if on_gpus() else []
+    with deadline():
+        everyones = [uuid for uuids in gather(gpus) for uuid in uuids]
+    return {
+        "platform": jax.default_backend(),
+        "device_kind": " and ".join(sorted({device.device_kind for device in jax.devices()})),
+        "devices": jax.device_count(),
+        "processes": jax.process_count(),
+        "team_size": meshes()[0].shape[AXIS],
+        "ranks_share_a_gpu": len(set(everyones)) < len(everyones),
+    }
+
+
+def describe(hardware: dict[str, Any]) -> str:
+    text = "{devices} x {device_kind} in {processes} process(es), in teams of {team_size}"
+    return text.format(**hardware) + ", with ranks that share a GPU" * hardware["ranks_share_a_gpu"]

@@ -1,0 +1,82 @@
+"""The command line of `python -m jax_ext`. docs/commands.md is its manual."""
+
+import argparse
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from jax_ext._cli import bench, bench_cases, checks, doctor, job, selftest
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Returns the exit code."""
+    parser = argparse.ArgumentParser(prog="python -m jax_ext")
+    commands = parser.add_subparsers(dest="command", required=True)
+    commands.add_parser("doctor", help=doctor.__doc__, description=doctor.__doc__)
+    known = {"selftest": checks.operations(), "bench": bench_cases.operations()}
+    for name, module in [("selftest", selftest), ("bench", bench)]:
+        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
+        _add_job_arguments(command, known[name])
+    commands.choices["bench"].add_argument(
+        "--json", type=Path, metavar="FILE", help="also write the figures here, from process 0"
+    )
+    options = parser.parse_args(arguments)
+
+    # XLA's pool would crowd out the symmetric heap, and whatever else uses these GPUs.
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+    if options.command == "doctor":
+        return doctor.run()
+
+    if mistake := _mistake(options, known[options.command]):
+        commands.choices[options.command].error(mistake)
+    os.environ["JAX_EXT_STRICT"] = "1"
+    # These ranks keep in step, so one that is a minute late is not coming.
+    os.environ.setdefault("JAX_EXT_TIMEOUT_S", "60")
+    job.start(options.distributed, options.coordinator, options.processes, options.process_id)
+    operations = options.operations or known[options.command]
+    if options.command == "selftest":
+        return selftest.run(operations)
+    return bench.run(operations, options.json)
+
+
+def _add_job_arguments(command: argparse.ArgumentParser, operations: Sequence[str]) -> None:
+    command.add_argument(
+        "operations", nargs="*", metavar="OPERATION", help=f"default: {', '.join(operations)}"
+    )
+    group = command.add_argument_group("under jax.distributed, with one command a process")
+    group.add_argument("--coordinator", metavar="HOST:PORT", help="where process 0 listens")
+    group.add_argument("--processes", type=int, metavar="N", help="how many there are")
+    group.add_argument("--process-id", type=int, metavar="I", help="this one, from 0 to N-1")
+    group.add_argument(
+        "--distributed",
+        action="store_true",
+        help="let JAX detect what is not given, as under Slurm or Open MPI",
+    )
+
+
+def _mistake(options: argparse.Namespace, operations: Sequence[str]) -> str | None:
+    for name in options.operations:
+        if name not in operations:
+            return f"OPERATION is {name!r}; use some of {', '.join(operations)}"
+    address, count, index = place = options.coordinator, options.processes, options.process_id
+    if not options.distributed and place.count(None) in (1, 2):
+        return "give all of --coordinator, --processes and --process-id, or add --distributed"
+    if address is not None:
+        parts = re.fullmatch(r".+:(\d+)", address)
+        if not parts or not 0 < int(parts[1]) < 2**16:
+            return f"--coordinator is {address!r}; use HOST:PORT, with a port from 1 to 65535"
+    if count is not None and count < 1:
+        return f"--processes is {count}; use 1 or more"
+    if index is not None and not 0 <= index < (count or index + 1):
+        return f"--process-id is {index}; use 0 or more, and less than --processes"
+    path = getattr(options, "json", None)
+    if path and not index and not _can_write(path):
+        return f"--json is {path}; name a writeable file in a folder that exists"
+    return None
+
+
+def _can_write(path: Path) -> bool:
+    if path.exists():
+        return not path.is_dir() and os.access(path, os.W_OK)
+    return path.parent.is_dir() and os.access(path.parent, os.W_OK)

@@ -1,0 +1,51 @@
+"""Asks NCCL what it offers, from a process of its own, since it may hang or crash."""
+
+import ctypes
+import json
+import os
+import subprocess
+import sys
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from jax_ext import _native
+
+TIMEOUT_SECONDS = 60
+_MARK = "answer: "  # NCCL logs to stdout too.
+_ON_LOOPBACK = {
+    "NCCL_SOCKET_IFNAME": "lo",
+    "NCCL_NET_PLUGIN": "none",
+    "NCCL_IB_DISABLE": "1",
+    "NCCL_RAS_ENABLE": "0",
+}
+_OFF_LOOPBACK = ("NCCL_COMM_ID", "NCCL_NET", "NCCL_SOCKET_FAMILY")
+_SHARING_A_GPU = {"NCCL_MULTI_RANK_GPU_ENABLE": "1", "NCCL_NVLS_ENABLE": "0"}
+
+
+class Answer(NamedTuple):
+    why_no_device_api: str | None
+    has_multimem: bool
+
+
+def ask(library: str, ordinals: Sequence[int]) -> Answer:
+    """For a communicator with one rank an ordinal. Raises RuntimeError if NCCL does not answer."""
+    settings = {name: value for name, value in os.environ.items() if name not in _OFF_LOOPBACK}
+    settings |= _ON_LOOPBACK | (_SHARING_A_GPU if len(set(ordinals)) < len(ordinals) else {})
+    command = [sys.executable, "-m", __name__, library, *map(str, ordinals)]
+    try:
+        run = subprocess.run(
+            command, env=settings, capture_output=True, text=True, timeout=TIMEOUT_SECONDS
+        )
+    except subprocess.TimeoutExpired:
+        raise RuntimeError(f"NCCL did not answer within {TIMEOUT_SECONDS} s") from None
+    for line in run.stdout.splitlines():
+        if line.startswith(_MARK):
+            return Answer(*json.loads(line.removeprefix(_MARK)))
+    last_words = run.stderr.strip().rpartition("\n")[2].removeprefix("RuntimeError: ")
+    raise RuntimeError(last_words or f"NCCL ended its process with code {run.returncode}")
+
+
+if __name__ == "__main__":
+    ctypes.CDLL(sys.argv[1])
+    answer = _native.ask_nccl([int(ordinal) for ordinal in sys.argv[2:]])
+    print(f"\n{_MARK}{json.dumps(answer)}", flush=True)

@@ -1,0 +1,119 @@
+"""Checks every operation against NumPy, on all the devices that are here."""
+
+import collections
+import os
+import sys
+from collections.abc import Callable, Collection
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import NamedTuple
+
+import jax
+from jax.sharding import Mesh
+from tqdm import tqdm
+
+import jax_ext
+from jax_ext import _native
+from jax_ext._cli import checks, job
+from jax_ext._cli.checks.check import Check, Needs, NotChecked, Wrong
+
+PASSED, NOT_CHECKED, FAULT = "passed", "not checked", "FAULT"
+_MOST_COMPILERS = 16
+
+
+class Outcome(NamedTuple):
+    status: str
+    reason: str = ""
+    stops: bool = False  # The ranks may be out of step, or the GPU's context lost.
+
+
+def run(operations: Collection[str]) -> int:
+    print(f"JAX {jax.__version__} on {job.describe(job.hardware())}", flush=True)
+    planned = _plan(operations)
+    outcomes = [Outcome(NOT_CHECKED, "an earlier fault ended the run")] * len(planned)
+    # Most of the time goes to NVRTC, which leaves the GIL alone.
+    compilers = ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), _MOST_COMPILERS))
+    try:
+        prepared = [compilers.submit(_prepare, check, mesh) for check, mesh in planned]
+        with jax_ext.Runtime(), tqdm(planned, unit="check", disable=jax.process_index() > 0) as bar:
+            for at, (check, mesh) in enumerate(bar):
+                bar.set_postfix_str(check.title)
+                with job.deadline():
+                    outcomes[at] = outcome = _carry_out(check, mesh, prepared[at])
+                if outcome.status == FAULT:
+                    bar.write(f"{FAULT} in {check.title}: {outcome.reason}")
+                    sys.stdout.flush()
+                if outcome.stops:
+                    break
+    finally:
+        compilers.shutdown(cancel_futures=True)
+    return _report([check for check, _ in planned], outcomes)
+
+
+def _plan(operations: Collection[str]) -> list[tuple[Check, Mesh]]:
+    planned = []
+    for at, mesh in enumerate(job.meshes()):
+        for check in checks.for_team(mesh.shape[job.AXIS]):
+            if set(check.names) & set(operations) and (at == 0 or check.needs == Needs.PEERS):
+                where = ", across hosts" * (job.spans_hosts(mesh) and check.needs == Needs.PEERS)
+                planned.append((check._replace(case=check.case + where), mesh))
+    return planned
+
+
+def _prepare(check: Check, mesh: Mesh) -> Callable[[], None]:
+    if check.needs != Needs.DEVICE and mesh.shape[job.AXIS] == 1:
+        raise NotChecked("it needs 2 devices or more")
+    if check.needs == Needs.PEER_MEMORY and job.spans_hosts(mesh):
+        raise NotChecked("it needs 2 GPUs or more on each host")
+    return check.prepare(mesh)
+
+
+def _carry_out(check: Check, mesh: Mesh, prepared: Future[Callable[[], None]]) -> Outcome:
+    def run_on_our_kernels() -> None:
+        before = _native.counters()
+        prepared.result()()
+        calls = {name: count - before[name] for name, count in _native.counters().items()}
+        expected = job.on_gpus() and check.needs != Needs.DEVICE and not job.spans_hosts(mesh)
+        if expected and (calls["host_calls"] or not calls["device_calls"]):
+            raise Wrong("our kernels did not run; `python -m jax_ext doctor` says why")
+
+    # No process starts a collective that another could not compile.
+    ready = _agree(_attempt(prepared.result)._replace(stops=False))
+    return _agree(_attempt(run_on_our_kernels)) if ready.status == PASSED else ready
+
+
+def _attempt(step: Callable[[], object]) -> Outcome:
+    try:
+        step()
+    except NotChecked as reason:
+        return Outcome(NOT_CHECKED, str(reason))
+    except Wrong as reason:
+        return Outcome(FAULT, str(reason))
+    except Exception as error:
+        return Outcome(FAULT, f"{type(error).__name__}: {error}", stops=True)
+    return Outcome(PASSED)
+
+
+def _agree(own: Outcome) -> Outcome:
+    """The worst of the processes' outcomes."""
+    if jax.process_count() == 1:
+        return own
+    if own.reason and own.status == FAULT:
+        own = own._replace(reason=f"in process {jax.process_index()}, {own.reason}")
+    if own.stops:  # The GPU may be too broken to tell the others.
+        tqdm.write(own.reason, file=sys.stderr)
+    everyones = [Outcome(*outcome) for outcome in job.gather(own)]
+    return max(everyones, key=lambda o: ([PASSED, NOT_CHECKED, FAULT].index(o.status), o.stops))
+
+
+def _report(done: list[Check], outcomes: list[Outcome]) -> int:
+    rows = collections.defaultdict(list)
+    for check, outcome in zip(done, outcomes, strict=True):
+        reason = outcome.reason.partition("\n")[0]
+        rows[check.names[0], outcome.status, reason].append(check.case)
+    for (name, status, reason), cases in rows.items():
+        print(f"{status:13}{name:21}{'; '.join(cases)}{f': {reason}' * bool(reason)}")
+    counts = collections.Counter(outcome.status for outcome in outcomes)
+    print(f"\n{counts[PASSED]} passed, {counts[NOT_CHECKED]} not checked, {counts[FAULT]} faults.")
+    if not job.on_gpus():
+        print("JAX_PLATFORMS is cpu, so this checked only the lax route, and no kernel.")
+    return int(counts[FAULT] > 0 or counts[PASSED] == 0)
