@@ -147,7 +147,7 @@ def fused(ranks: int) -> Iterator[Case]:
             "psum_rms_norm",
             f"{rows}x{width}",
             _normal((rows, width), (rows, width), (width,)),
-            lambda *operands: jax_ext.psum_rms_norm(*operands, AXIS),
+            functools.partial(jax_ext.psum_rms_norm, axis_name=AXIS),
             _psum_rms_norm,
             "lax.psum, then the residual and the norm",
         )

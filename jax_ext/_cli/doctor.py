@@ -29,10 +29,13 @@ _COSTLY_SETTINGS = {
 }
 
 
+type Status = Literal["ok", "note", "MISSING"]
+
+
 class Finding(NamedTuple):
     topic: str
     text: str
-    status: Literal["ok", "note", "MISSING"] = "ok"
+    status: Status = "ok"
     fix: str = ""
 
 
@@ -167,21 +170,20 @@ def _nccl(gpus: list[Any]) -> Iterator[Finding]:
 def _nccl_support(library: str, gpus: list[Any]) -> Iterator[Finding]:
     ordinals, alone = [_views.ordinal(gpu) for gpu in gpus], len(gpus) == 1
     ranks = "2 ranks on the one GPU" if alone else f"{len(gpus)} GPUs"
+    if_absent: Status = "note" if alone else "MISSING"  # One GPU needs no collectives.
     try:
         answer = nccl_probe.ask(library, ordinals * 2 if alone else ordinals)
     except RuntimeError as error:
-        answer = None
-        problem, fix = str(error), "run a job with NCCL_DEBUG=INFO to see where NCCL stops"
-    else:
-        problem = answer.why_no_device_api or ""
+        fix = "run a job with NCCL_DEBUG=INFO to see where NCCL stops"
+        yield Finding("device API", str(error), if_absent, fix)
+        yield Finding("multimem", "unknown, as NCCL did not answer", "note")
+        return
+    if answer.why_no_device_api:
         fix = "unset the NCCL_ settings marked below, and check `nvidia-smi topo -p2p r`"
-    if problem:
-        yield Finding("device API", problem, "note" if alone else "MISSING", fix)
+        yield Finding("device API", answer.why_no_device_api, if_absent, fix)
     else:
         yield Finding("device API", f"reaches {ranks}")
-    if not answer:
-        yield Finding("multimem", "unknown, as NCCL did not answer", "note")
-    elif answer.has_multimem:
+    if answer.has_multimem:
         yield Finding("multimem", f"reaches {ranks}")
     else:
         fix = "use several GPUs on an NVSwitch, with Fabric Manager and without NCCL_NVLS_ENABLE=0"

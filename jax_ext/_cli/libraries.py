@@ -35,7 +35,7 @@ def _path_of(function: Any) -> str:
     """The file that holds a loaded function. Other copies of its library may be loaded too."""
     info = (ctypes.c_char_p * 4)()  # A Dl_info, which starts with the file's name.
     ctypes.CDLL(None).dladdr(function, info)
-    return str(Path(info[0].decode()).resolve())
+    return str(Path(os.fsdecode(info[0] or b"")).resolve())
 
 
 def driver() -> Library:

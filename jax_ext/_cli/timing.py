@@ -16,8 +16,8 @@ CALLS, ROUNDS = 32, 5
 _ROUND_SECONDS, _MOST_RUNS = 0.05, 64
 
 METHOD = (
-    f"Wall time a call: the median of {ROUNDS} rounds in alternating order, in the slowest process. "
-    f"A round queues a program of {CALLS} calls up to {_MOST_RUNS} times, for about "
+    f"Wall time a call: the median of {ROUNDS} rounds in alternating order, in the slowest "
+    f"process. A round queues a program of {CALLS} calls up to {_MOST_RUNS} times, for about "
     f"{_ROUND_SECONDS} s. Both sides get the same normal random bfloat16 inputs, on all devices at "
     "once, and these may stay in L2. After each call, one element of each float input is rewritten "
     "from the results, so that XLA can neither merge, drop nor overlap calls. Both times include "

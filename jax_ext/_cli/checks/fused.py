@@ -57,7 +57,7 @@ def checks(ranks: int) -> Iterator[Check]:
         yield check(
             "psum_rms_norm",
             case,
-            lambda *operands: jax_ext.psum_rms_norm(*operands, AXIS, eps=_EPS),
+            lambda x, residual, weight: jax_ext.psum_rms_norm(x, residual, weight, AXIS, eps=_EPS),
             whole_numbers(ranks, rows, rows, (_WIDTH,), limit=9),
             _normed,
             2**-6,

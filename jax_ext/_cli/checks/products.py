@@ -12,12 +12,10 @@ from jax_ext._cli.checks.check import Check, Comparison, Needs, gradients, round
 
 # Sides that end inside a tile, and groups that are empty, small, and leave rows over.
 M, N, K = 300, 520, 328
-SIZES = np.int32([3, 0, 170, 100])
+SIZES = np.array([3, 0, 170, 100], np.int32)
 GROUPS = len(SIZES)
-# Whether each row is in each group.
-_MEMBERS = np.repeat(np.eye(GROUPS + 1, GROUPS, dtype="f"), [*SIZES, M - SIZES.sum()], 0).T[
-    ..., None
-]
+_GROUP_OF_ROW = np.searchsorted(SIZES.cumsum(), np.arange(M), side="right")
+_MEMBERS = np.equal.outer(np.arange(GROUPS), _GROUP_OF_ROW)[..., None]
 _GATED_TOLERANCE = 2**-5
 _FP8 = np.dtype(jnp.float8_e4m3fn)
 
@@ -85,10 +83,8 @@ def checks(ranks: int) -> Iterator[Check]:
         "quantize",
         lambda x: jax_ext.fp8.quantize(x),
         whole_numbers(ranks, (M, 256), dtype=np.float32, limit=7),
-        lambda x: (
-            64 * x,
-            np.full((ranks, M, 2), 1 / 64),
-        ),  # Each block has a 7, which is 448 / 64.
+        # Each block has a 7, which is 448 / 64.
+        lambda x: (64 * x, np.full((ranks, M, 2), 1 / 64)),
         1e-6,
     )
     yield check(
