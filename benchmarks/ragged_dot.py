@@ -5,7 +5,7 @@ import collections
 import itertools
 import os
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -111,12 +111,12 @@ def agreeing(calls: dict[str, Callable[[int], Any]], label: str) -> dict[str, Ca
     return kept
 
 
-def compare(shape: Shape, copy_rate: float) -> dict[str, list[float]]:
+def compare(shape: Shape, routings: Sequence[str], copy_rate: float) -> dict[str, list[float]]:
     """Prints a line for each pass and routing, and returns the speeds over the fastest peer's."""
     programs, ratios = compile_all(shape), collections.defaultdict(list)
     sets = timing.random_inputs(shape.operands, "bfloat16", torch_timing.CALLS)
     tensors = jax.tree.map(torch_timing.as_tensor, sets)
-    for which, routing in itertools.product(grouped_peers.PASSES, ROUTINGS):
+    for which, routing in itertools.product(grouped_peers.PASSES, routings):
         sizes = jnp.asarray(group_sizes(routing, shape))
         ends = torch_timing.as_tensor(sizes.cumsum())
         calls = {"PyTorch": torch_timing.in_turn(grouped_peers.WITH_TORCH[which], tensors, ends)}
@@ -180,17 +180,21 @@ def copy_bytes_a_microsecond() -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("shapes", nargs="*", metavar="MxNxKxG", help="default: those with targets")
-    given = [Shape(*map(int, shape.split("x"))) for shape in parser.parse_args().shapes]
+    parser.add_argument("--routing", choices=ROUTINGS, help="time only this kind of groups")
+    options = parser.parse_args()
+    given = [Shape(*map(int, shape.split("x"))) for shape in options.shapes]
+    routings = [options.routing] if options.routing else ROUTINGS
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # PyTorch needs room too.
     timing.start()
     copy_rate = copy_bytes_a_microsecond()
     print(f"A copy moves {copy_rate / 1e6:.2f} TB/s. Speeds are over the fastest peer's.")
-    ratios = [compare(shape, copy_rate) for shape in given or TUNED_ON + HELD_OUT]
+    ratios = [compare(shape, routings, copy_rate) for shape in given or TUNED_ON + HELD_OUT]
     for which in grouped_peers.PASSES:
         mean = statistics.geometric_mean(r for of_shape in ratios for r in of_shape[which])
         print(f"{which}, geometric mean: {timing.verdict(mean, MEAN_TARGET)}")
-    for shape in given or TUNED_ON[:4]:
-        scaling(shape)
+    if not options.routing:
+        for shape in given or TUNED_ON[:4]:
+            scaling(shape)
 
 
 if __name__ == "__main__":

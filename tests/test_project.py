@@ -69,7 +69,8 @@ def test_python_imports_point_downward():
             assert not (layer == "_compiler" and package in ("jax", "jaxlib")), path
             assert "_src" not in inside or layer == "_compat", path
             if package == "jax_ext":
-                assert [*inside, "__init__"][0] in PYTHON_LAYERS[PYTHON_LAYERS.index(layer) :], path
+                used = inside[0] if inside and inside[0] not in jax_ext.__all__ else "__init__"
+                assert used in PYTHON_LAYERS[PYTHON_LAYERS.index(layer) :], path
 
 
 def test_native_includes_point_downward():
