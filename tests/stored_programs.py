@@ -1,6 +1,6 @@
 """The programs in fixtures/. Run this file to export them in the current format.
 
-Between them they use every attribute, parameter record and protocol that a stored program can.
+Between them they use every attribute, and every parameter record but the shared tiled map.
 Released fixtures never change, so neither do the results of these functions.
 """
 
@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import P
 from support import saxpy, small_operands
+from test_im2col import PLANE, from_next_rank, gather
 
 import jax_ext
 from jax_ext import _native
@@ -42,6 +43,23 @@ def on_ranks(mesh):
     return jax.shard_map(on_each_rank, mesh=mesh, in_specs=(P("x"), P()), out_specs=P("x"))
 
 
+def patches(mesh):
+    """Users' kernels, one with NCCL's device communicator."""
+
+    def own_and_next(x):
+        return gather(x, PLANE.loads(), case=PLANE), from_next_rank(x)
+
+    return jax.shard_map(own_and_next, mesh=mesh, in_specs=P(), out_specs=P("x"))
+
+
+def sum_in_the_heap(mesh):
+    def on_each(x):
+        with jax_ext.collective_tuning(push_bytes=0, symmetric=True):
+            return jax_ext.psum(x, "x")
+
+    return jax.shard_map(on_each, mesh=mesh, in_specs=P("x"), out_specs=P("x"))
+
+
 def export(function, *operands):
     unchecked = [jax.export.DisabledSafetyCheck.custom_call(target) for target in TARGETS]
     exporter = jax.export.export(jax.jit(function), platforms=["cuda"], disabled_checks=unchecked)
@@ -58,12 +76,15 @@ if __name__ == "__main__":
     jax.config.update("jax_traceback_in_locations_limit", 0)  # No paths of this machine.
     (folder := FIXTURES / f"format-{_native.FORMAT_VERSION}").mkdir(parents=True)
     mesh = jax.sharding.AbstractMesh((RANKS,), ("x",))
-    typed = [
-        jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=jax.NamedSharding(mesh, spec))
-        for x, spec in zip(OPERANDS, [P("x"), P()], strict=True)
-    ]
+
+    def typed(x, spec):
+        return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=jax.NamedSharding(mesh, spec))
+
+    x, w = typed(OPERANDS[0], P("x")), typed(OPERANDS[1], P())
     for name, exported in [
         ("one_device", export(on_one_device, *OPERANDS)),
-        ("ranks", export(on_ranks(mesh), *typed)),
+        ("ranks", export(on_ranks(mesh), x, w)),
+        ("patches", export(patches(mesh), typed(PLANE.images(), P()))),
+        ("symmetric", export(sum_in_the_heap(mesh), x)),
     ]:
         (folder / f"{name}.gz").write_bytes(gzip.compress(exported.serialize(), mtime=0))

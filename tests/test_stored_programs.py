@@ -6,11 +6,13 @@ from pathlib import Path
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from jax import P
 from mesh_support import assert_shards, sharded, world
 from stored_programs import OPERANDS, RANKS, export, on_one_device, on_ranks, stored
 from support import assert_equal, lower_for_gpu
+from test_im2col import PLANE
 
 import jax_ext
 from jax_ext import _native
@@ -33,7 +35,7 @@ def expected_on_ranks():
     return [jnp.bfloat16(result) for result in results]
 
 
-@pytest.mark.parametrize("name", ["one_device", "ranks"])
+@pytest.mark.parametrize("name", ["one_device", "ranks", "patches", "symmetric"])
 def test_fixtures_open(name):
     for version, exported in enumerate(stored(name), 1):
         text = exported.mlir_module()
@@ -78,6 +80,12 @@ def run_fixtures():
         assert_equal(exported.call(*OPERANDS), alone)
     for exported in stored("ranks"):
         assert_shards(jax.jit(exported.call)(*on_mesh(world())), together)
+    for exported in stored("patches"):
+        tiles = np.concatenate([PLANE.tiles(PLANE.images())] * RANKS)
+        assert_shards(exported.call(sharded(world(), PLANE.images(), P())), (tiles, tiles))
+    for exported in stored("symmetric"):
+        x = jax_ext.symmetric.put(on_mesh(world())[0])
+        assert_shards(jax.jit(exported.call, donate_argnums=0)(x), together[0])
 
 
 @pytest.mark.gpu
