@@ -1,6 +1,6 @@
 """The programs in fixtures/. Run this file to export them in the current format.
 
-Between them they use every attribute, and every parameter record but the shared tiled map.
+Between them they use every attribute and every parameter record that a stored program can.
 Released fixtures never change, so neither do the results of these functions.
 """
 
