@@ -68,6 +68,11 @@ class Window:
             f"{window}, but that side of {self._shape} has {low + size + high} with its padding; "
             "pad it more, or handle the empty result before the kernel",
         )
+        require(
+            max(size, low + size + high) < 2**31,
+            f"shape is {self._shape}, but coordinates have 32 bits, so a spatial side must be "
+            "below 2**31 with its padding; split it",
+        )
         for end, value, least in [("low", low, 1 - limit), ("high", high, span - 1 - limit)]:
             most = least + offsets - 1
             require(

@@ -1,4 +1,4 @@
-"""The Python snippets of the manual run."""
+"""The manual: its Python snippets run, and its links lead somewhere."""
 
 import re
 from pathlib import Path
@@ -8,20 +8,27 @@ import pytest
 ROOT = Path(__file__).parent.parent
 
 
-@pytest.mark.parametrize(
-    "page",
-    [
-        "README.md",
-        "docs/kernels.md",
-        "docs/collectives.md",
-        "docs/memory.md",
-        "docs/products.md",
-        "docs/fused.md",
-    ],
-)
+SNIPPETS = {
+    page.name: snippets
+    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+    if (snippets := re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
+}
+
+
+def test_links_lead_somewhere():
+    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+        prose = re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
+        for path, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", prose):
+            target = page.parent / path if path else page
+            assert target.exists(), (page.name, path)
+            if anchor:
+                titles = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
+                anchors = [re.sub(r"[^\w -]", "", title).replace(" ", "-") for title in titles]
+                assert anchor in anchors, (page.name, path, anchor)
+
+
+@pytest.mark.parametrize("page", SNIPPETS)
 def test_snippets(platform, page):
-    snippets = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
-    assert snippets
     names = {}
-    for snippet in snippets:
+    for snippet in SNIPPETS[page]:
         exec(snippet, names)

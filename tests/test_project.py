@@ -2,6 +2,7 @@
 
 import ast
 import re
+import shutil
 import subprocess
 from pathlib import Path
 
@@ -42,6 +43,7 @@ PYTHON_LAYERS = [
     "_device",
     "_compat",
     "_compiler",
+    "_built",
     "_native",
 ]
 NATIVE_LAYERS = ["bindings", "handlers", "runtime", "core", "kernels", "include"]
@@ -87,6 +89,12 @@ def test_import_starts_no_back_end(tmp_path):
     program = "import jax, jax_ext; jax.config.update('jax_num_cpu_devices', 3)"
     run = run_python("-c", program, cwd=tmp_path)
     assert run.returncode == 0, run.stderr
+
+
+def test_a_source_folder_says_that_it_is_not_built(tmp_path):
+    shutil.copytree(ROOT / "jax_ext", tmp_path / "jax_ext", ignore=shutil.ignore_patterns("*.so"))
+    run = run_python("-S", "-c", "import jax_ext", cwd=tmp_path)
+    assert re.search("ImportError: .*source folder.*python -P", run.stderr)
 
 
 def test_our_declarations_match_nvidias_headers(tmp_path):

@@ -75,6 +75,7 @@ def im2col(buffer, box=(64, 8), **options):
         (Buffer((4,) * 6, jnp.int32), {}, "ranks 3 to 5"),
         (Buffer((0, 4, 8), jnp.int32), {}, "no empty tensor"),
         (Buffer((2, 5, 5, 3), jnp.float32), {}, "300 bytes.*pad the last"),
+        (Buffer((1, 2**31, 4), jnp.int32), {}, r"below 2\*\*31 with its padding"),
         (IMAGES, {"offset": 4}, "reach byte 768016.*has 768000"),
         (IMAGES, {"dtype": jnp.int32, "fill": "nan"}, "needs floats"),
         (IMAGES, {"box": (1, 8, 8, 8)}, r"give \(pixels, channels\)"),
@@ -261,7 +262,7 @@ def test_verdict_agrees_with_the_driver(address):
 
 
 # No load could use these maps, but cuda.h does not say that the driver refuses them.
-USELESS = r"shared memory holds|has -\d+ with its padding|box is \((0, \d+|\d+, 0)\)"
+USELESS = r"shared memory holds|have 32 bits|has -\d+ with its padding|box is \((0, \d+|\d+, 0)\)"
 
 
 @pytest.mark.gpu

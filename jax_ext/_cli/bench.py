@@ -22,10 +22,6 @@ _COLUMNS = "{:21}{:38}{:>10}{:>10}{:>10}  {}"
 
 
 def run(operations: Collection[str], json_path: Path | None) -> int:
-    def say(text: str) -> None:
-        if jax.process_index() == 0:
-            print(text.rstrip(), flush=True)
-
     hardware, mesh = job.hardware(), job.meshes()[0]
     ranks = mesh.shape[job.AXIS]
     cases = list(bench_cases.products())
@@ -34,8 +30,8 @@ def run(operations: Collection[str], json_path: Path | None) -> int:
     if ranks > 1 and not job.spans_hosts(mesh):
         cases += bench_cases.fused(ranks)
 
-    say(f"JAX {jax.__version__} on {job.describe(hardware)}")
-    say("\n" + _COLUMNS.format("operation", "size", "ours, us", "lax, us", "lax/ours", ""))
+    job.say(f"JAX {jax.__version__} on {job.describe(hardware)}")
+    job.say("\n" + _COLUMNS.format("operation", "size", "ours, us", "lax, us", "lax/ours", ""))
     rows = []
     with jax_ext.Runtime():
         for case in (case for case in cases if case.operation in operations):
@@ -43,13 +39,13 @@ def run(operations: Collection[str], json_path: Path | None) -> int:
                 row = _measure(case, mesh)
             row["notes"] += ["shared GPU"] * hardware["ranks_share_a_gpu"]
             rows.append(row)
-            say(_as_text(row))
+            job.say(_as_text(row))
 
     caveats = [_SHARED] * hardware["ranks_share_a_gpu"] + [_ON_CPU] * (not job.on_gpus())
     if untimed := [name for name in operations if all(row["operation"] != name for row in rows)]:
         caveats.append(f"Not timed, for lack of a second device on the host: {', '.join(untimed)}.")
     for paragraph in [timing.METHOD, *caveats]:
-        say("\n" + textwrap.fill(paragraph, 100))
+        job.say("\n" + textwrap.fill(paragraph, 100))
     if json_path and jax.process_index() == 0:
         report = {
             "hardware": hardware,

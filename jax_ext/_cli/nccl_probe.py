@@ -31,7 +31,7 @@ def ask(library: str, ordinals: Sequence[int]) -> Answer:
     """For a communicator with one rank an ordinal. Raises RuntimeError if NCCL does not answer."""
     settings = {name: value for name, value in os.environ.items() if name not in _OFF_LOOPBACK}
     settings |= _ON_LOOPBACK | (_SHARING_A_GPU if len(set(ordinals)) < len(ordinals) else {})
-    command = [sys.executable, "-m", __name__, library, *map(str, ordinals)]
+    command = [sys.executable, "-P", "-m", __name__, library, *map(str, ordinals)]
     try:
         run = subprocess.run(
             command, env=settings, capture_output=True, text=True, timeout=TIMEOUT_SECONDS

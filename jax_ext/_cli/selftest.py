@@ -27,7 +27,7 @@ class Outcome(NamedTuple):
 
 
 def run(operations: Collection[str]) -> int:
-    print(f"JAX {jax.__version__} on {job.describe(job.hardware())}", flush=True)
+    job.say(f"JAX {jax.__version__} on {job.describe(job.hardware())}")
     planned = _plan(operations)
     outcomes = [Outcome(NOT_CHECKED, "an earlier fault ended the run")] * len(planned)
     # Most of the time goes to NVRTC, which leaves the GIL alone.
@@ -111,9 +111,9 @@ def _report(done: list[Check], outcomes: list[Outcome]) -> int:
         reason = outcome.reason.partition("\n")[0]
         rows[check.names[0], outcome.status, reason].append(check.case)
     for (name, status, reason), cases in rows.items():
-        print(f"{status:13}{name:21}{'; '.join(cases)}{f': {reason}' * bool(reason)}")
+        job.say(f"{status:13}{name:21}{'; '.join(cases)}{f': {reason}' * bool(reason)}")
     counts = collections.Counter(outcome.status for outcome in outcomes)
     print(f"\n{counts[PASSED]} passed, {counts[NOT_CHECKED]} not checked, {counts[FAULT]} faults.")
     if not job.on_gpus():
-        print("JAX_PLATFORMS is cpu, so this checked only the lax route, and no kernel.")
+        job.say("JAX_PLATFORMS is cpu, so this checked only the lax route, and no kernel.")
     return int(counts[FAULT] > 0 or counts[PASSED] == 0)
