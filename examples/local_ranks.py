@@ -100,6 +100,13 @@ def run(
     return [process.wait() for process in processes]
 
 
+def keep_cpu_collectives_on_loopback() -> None:
+    """JAX has no setting for the address that they listen on."""
+    _jax.make_gloo_tcp_collectives = functools.partial(
+        _jax.make_gloo_tcp_collectives, hostname="127.0.0.1"
+    )
+
+
 def join(**options: Any) -> bool:
     """Joins the other ranks, if `run` started this process. `options` go to jax.distributed."""
     if "LOCAL_RANKS" not in os.environ:
@@ -107,10 +114,7 @@ def join(**options: Any) -> bool:
     port, ranks, rank, gpu = map(int, os.environ["LOCAL_RANKS"].split())
     # End with the parent, however that ends. jax.distributed catches SIGTERM and carries on.
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    # JAX has no setting for the address that its CPU collectives listen on.
-    _jax.make_gloo_tcp_collectives = functools.partial(
-        _jax.make_gloo_tcp_collectives, hostname="127.0.0.1"
-    )
+    keep_cpu_collectives_on_loopback()
     jax.config.update("jax_num_cpu_devices", 1)
     address = f"127.0.0.1:{port}"
     jax.distributed.initialize(

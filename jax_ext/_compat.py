@@ -6,7 +6,7 @@ from typing import Any
 
 import jax.version
 import jaxlib.version
-from jax._src import xla_bridge
+from jax._src import distributed, xla_bridge
 from jaxlib import _jax, xla_client
 
 HloSharding: Any = xla_client.HloSharding
@@ -22,6 +22,11 @@ ALL_GATHER_TO_NEEDS_CHECK_VMA = jax.version.__version_info__ >= (0, 12)
 def from_dlpack_capsule(capsule: Any, device: Any, device_type: int) -> Any:
     """Never copies. `jax.dlpack.from_dlpack` makes this call, but takes several times as long."""
     return _jax.dlpack_managed_tensor_to_buffer(capsule, device, None, False, device_type)
+
+
+def key_value_store() -> Any:
+    """The coordinator's, under jax.distributed."""
+    return distributed.global_state.client
 
 
 def expand_unreduced(primitive: Any, expand: Callable[..., Any]) -> None:

@@ -13,6 +13,7 @@ PROGRESS_SLOTS: int
 OLDEST_NCCL: int
 STATE: Any
 REGISTER_SEGMENT: dict[str, object]
+EMPTY: dict[str, object]
 LAUNCH: dict[str, object]
 COLLECTIVE: dict[str, object]
 UNCAPTURED_COLLECTIVE: dict[str, object]
@@ -69,7 +70,6 @@ def dlpack_capsule(
 # For tests and benchmarks.
 PACK_STATE: Any
 PACK: dict[str, object]
-EMPTY: dict[str, object]
 
 class Attributes:
     def __init__(self, attributes: dict[str, int | bytes | list[int]], /) -> None: ...

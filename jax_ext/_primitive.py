@@ -112,7 +112,7 @@ def _lower_cuda(
             _routes.note(plan)
         return []
 
-    mlir.lower_fun(report)(ctx, *operands)
+    mlir.lower_fun(report)(ctx.replace(), *operands)  # A context serves one such call.
     if reason:
         return _lower_reference(ctx, *operands, plan=plan, reference=reference)
     if 0 in plan.grid:

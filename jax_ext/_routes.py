@@ -9,9 +9,13 @@ from typing import Any, NamedTuple
 
 import jax
 
-from jax_ext import _device
+from jax_ext import _device, _native
 
 NOTE_TARGET = "jax_ext_note"
+
+# What a function evaluates at compile time runs even under `explain`, notes and all.
+for _platform in ("cpu", "CUDA"):
+    jax.ffi.register_ffi_target(NOTE_TARGET, _native.EMPTY, platform=_platform)
 
 
 class Route(enum.StrEnum):
@@ -49,7 +53,7 @@ class Notebook:
         self.notes: list[object] = []
 
 
-# JAX's caches are keyed by it, so a program with notes is never one that runs.
+# JAX's caches are keyed by it, so a program with notes never stands in for one without.
 notebook = jax.make_user_context(None)
 
 

@@ -1,6 +1,7 @@
 """Helpers that several test files use."""
 
 import gc
+import os
 import re
 import subprocess
 import sys
@@ -94,6 +95,10 @@ def poisoned(function, *args):
     out = run(poison, *args)
     assert out.unsafe_buffer_pointer() == address or not out.size
     return out
+
+
+def on_cpu(*arguments):
+    return run_python(*arguments, env={**os.environ, "JAX_PLATFORMS": "cpu"})
 
 
 def lower_for_gpu(function, *args):

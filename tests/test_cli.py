@@ -3,29 +3,28 @@
 import json
 import os
 import re
+from types import SimpleNamespace
 
 import jax
 import local_ranks
+import numpy as np
 import pytest
 from support import run_python
 
 import jax_ext
-from jax_ext._cli import bench_cases, checks, doctor, libraries, nccl_probe
+from jax_ext._cli import bench_cases, checks, doctor, job, libraries, nccl_probe
 from jax_ext._cli.main import main
 
-# It joins the job itself, by the flags. JAX has no setting to keep its CPU collectives on loopback.
-ONE_OF_A_JOB = """
-import functools, os, sys
-from jaxlib import _jax
+# It joins the job itself, by the flags.
+ONE_OF_A_JOB = f"""
+import os, runpy, sys
 import jax, jax_ext
 from jax_ext._cli.main import main
 
-_jax.make_gloo_tcp_collectives = functools.partial(
-    _jax.make_gloo_tcp_collectives, hostname="127.0.0.1"
-)
+runpy.run_path({local_ranks.__file__!r})["keep_cpu_collectives_on_loopback"]()
 port, count, index, os.environ["JAX_LOCAL_DEVICE_IDS"] = os.environ["LOCAL_RANKS"].split()
 exec(os.environ["BEFORE"])
-flags = ["--coordinator", f"127.0.0.1:{port}", "--processes", count, "--process-id", index]
+flags = ["--coordinator", "127.0.0.1:" + port, "--processes", count, "--process-id", index]
 sys.exit(main(sys.argv[1:] + flags))
 """
 
@@ -84,6 +83,7 @@ def test_doctor_gives_a_fix_for_each_thing_missing():
         (nccl_probe.Answer(None, False), ["ok", "note"]),
         (nccl_probe.Answer("no peer access", False), ["MISSING", "note"]),
         (RuntimeError("NCCL did not answer"), ["MISSING", "note"]),
+        ("exclusive", ["note", "note"]),
     ],
 )
 def test_doctor_reports_what_nccl_says_of_two_gpus(monkeypatch, answer, statuses):
@@ -93,6 +93,7 @@ def test_doctor_reports_what_nccl_says_of_two_gpus(monkeypatch, answer, statuses
         return answer
 
     monkeypatch.setattr(nccl_probe, "ask", ask)
+    monkeypatch.setattr(libraries, "is_exclusive", lambda _: answer == "exclusive")
     monkeypatch.setattr(doctor._views, "ordinal", int)
     findings = list(doctor._nccl_support("libnccl.so.2", [0, 1]))
     assert [finding.status for finding in findings] == statuses
@@ -160,6 +161,42 @@ def test_selftest_reports_another_process_fault(as_a_job):
     assert "FAULT in ppermute (4 KiB): in process 1" in text
 
 
+def test_selftest_ends_when_one_process_leaves_a_collective(as_a_job):
+    before = (
+        "from jax_ext._cli.checks import check\nif index == '0': check.on_ranks = lambda *_: 1 / 0"
+    )
+    codes, text = as_a_job(2, "selftest", "pmax", before=before)
+    assert codes[0] == 1
+    assert "ZeroDivisionError" in text
+
+
+def test_processes_may_have_unequal_devices(as_a_job):
+    before = "jax.config.update('jax_num_cpu_devices', 2 + 2 * int(index))"
+    assert as_a_job(2, "selftest", "ppermute", before=before)[0] == [0, 0]
+
+
+def test_processes_that_took_the_same_gpu_are_told_what_to_set(monkeypatch):
+    monkeypatch.setattr(job, "gather", lambda _: [["GPU-0", "GPU-1"]] * 2)
+    monkeypatch.setattr(job, "on_gpus", lambda: False)
+    with pytest.raises(SystemExit, match=r"same GPU.*JAX_LOCAL_DEVICE_IDS"):
+        job.hardware()
+
+
+def test_any_team_may_be_the_one_that_spans_hosts():
+    devices = [SimpleNamespace(partition_index=at // 8) for at in range(15)]
+    assert job.spans_hosts(SimpleNamespace(devices=np.reshape(devices, (3, 5))))
+
+
+def test_unfused_operations_neither_pass_nor_are_timed(here, monkeypatch):
+    monkeypatch.setattr(job, "on_gpus", lambda: True)
+    monkeypatch.setattr(libraries, "gpu_uuid", str)
+    os.environ["NCCL_HOSTID"] = "one"
+    for name, verdict in [("selftest", "FAULT.*cannot run:"), ("bench", "Not timed, as")]:
+        code, text = here(name, "psum_rms_norm")
+        assert code == 1
+        assert re.search(f"{verdict} NCCL_HOSTID is set", text)
+
+
 @pytest.mark.gpu
 def test_selftest_on_a_gpu():
     run = command("selftest")
@@ -183,11 +220,15 @@ def test_selftest_fails_if_nccl_did_the_work(as_a_job):
     assert "our kernels did not run" in text
 
 
+def wrong_on_the_last_device(x, axis_name):
+    return jax.lax.psum(x, axis_name) + (jax.lax.axis_index(axis_name) == 3)
+
+
 @pytest.mark.parametrize("wrong", [False, True])
 def test_bench_writes_a_table_and_json(here, monkeypatch, tmp_path, wrong):
     monkeypatch.setattr(bench_cases, "MESSAGE_KIB", [16])
     if wrong:
-        monkeypatch.setattr(jax_ext, "psum", jax_ext.pmax)
+        monkeypatch.setattr(jax_ext, "psum", wrong_on_the_last_device)
     code, text = here("bench", "psum", "--json", tmp_path / "times.json")
     report = json.loads((tmp_path / "times.json").read_text())
     (row,) = report["results"]
@@ -195,6 +236,21 @@ def test_bench_writes_a_table_and_json(here, monkeypatch, tmp_path, wrong):
     assert row["speedup"] == row["lax_us"] / row["ours_us"]
     assert re.search(rf"psum +16 KiB +{row['ours_us']:.1f} +{row['lax_us']:.1f}", text)
     assert "no kernel was timed" in report["caveats"][0]
+
+
+LAX_FAILS_IN_PROCESS_1 = """
+from jax_ext._cli import bench_cases
+bench_cases.DENSE = [(8, 8, 8)]
+def fail(*_): raise jax.errors.JaxRuntimeError("out of memory")
+cases = [next(bench_cases.products())._replace(**{"lax": fail} if index == "1" else {})]
+bench_cases.products = lambda: cases
+"""
+
+
+def test_bench_stays_in_step_when_lax_fails_in_one_process(as_a_job):
+    codes, text = as_a_job(2, "bench", "matmul", before=LAX_FAILS_IN_PROCESS_1)
+    assert codes == [0, 0]
+    assert "lax failed: out of memory" in text
 
 
 @pytest.mark.gpu

@@ -3,6 +3,7 @@
 import logging
 import os
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -179,6 +180,12 @@ def test_eight_processes_fill_an_empty_cache(tmp_path):
     assert {run.stdout for run in runs} == {later.stdout}
     assert not any("cannot cache" in run.stderr for run in runs)
     assert "compiled" not in later.stderr and len(list(folder.iterdir())) == len(values)
+
+
+def test_a_chosen_cache_needs_no_home(monkeypatch, tmp_path):
+    monkeypatch.setenv("JAX_EXT_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(Path, "home", lambda: pytest.fail("looked for a home folder"))
+    assert cache._folder() == tmp_path
 
 
 def test_read_only_cache(tmp_path):

@@ -1,20 +1,15 @@
 """The examples, run as a user runs them."""
 
-import os
 import re
 from pathlib import Path
 
 import numpy as np
 import pytest
 from safetensors.numpy import save_file
-from support import run_python
+from support import on_cpu, run_python
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 MLP = EXAMPLES / "tensor_parallel_mlp.py"
-
-
-def on_cpu(*arguments):
-    return run_python(*arguments, env={**os.environ, "JAX_PLATFORMS": "cpu"})
 
 
 @pytest.mark.parametrize(

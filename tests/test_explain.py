@@ -122,6 +122,17 @@ def test_older_gpu(older_gpu):
     assert call.route == "lax" and "sm_80" in call.reason
 
 
+def test_what_is_evaluated_at_compile_time_is_left_out(platform):
+    ones = jnp.ones((16, 16), jnp.bfloat16)
+
+    def function(x):
+        with jax.ensure_compile_time_eval():
+            constant = matmul(ones, ones).sum() + matmul(ones[:0], ones).sum()
+        return matmul(x, x) + constant
+
+    assert len(explain(function, X)) == 1
+
+
 def test_leaves_nothing_in_later_programs():
     square = jax.jit(lambda x: matmul(x, x))
     explain(square, X)

@@ -19,7 +19,7 @@ import numpy as np
 import pytest
 from jax.sharding import Mesh
 from safetensors.numpy import save_file
-from support import lower_for_gpu, run_python
+from support import lower_for_gpu, on_cpu, run_python
 
 GENERATE = Path(generate.__file__)
 SPECIAL_TOKENS = [generate.TURN_START, generate.TURN_END]
@@ -98,10 +98,6 @@ def patch_llama(monkeypatch):
     llama.step.clear_cache()
     yield functools.partial(monkeypatch.setattr, llama)
     llama.step.clear_cache()
-
-
-def on_cpu(*arguments):
-    return run_python(*arguments, env={**os.environ, "JAX_PLATFORMS": "cpu"})
 
 
 def load(model, **changes):

@@ -29,6 +29,7 @@ def test_options_that_compare_equal_stay_apart(platform):
 
 def test_empty_arrays(platform):
     assert_equal(saxpy(X[:0], Y[:0]), X[:0])
+    assert "custom_call" not in lower_for_gpu(saxpy, X[:0], Y[:0])
 
 
 def test_vmap(platform):

@@ -50,6 +50,7 @@ NB_MODULE(_native, module) {
   module.attr("UNCAPTURED_COLLECTIVE") = CollectiveBundle(JaxExtCollectiveExecuteUncaptured);
   module.attr("REGISTER_SEGMENT") =
       Bundle({{"prepare", JaxExtRegisterPrepare}, {"execute", JaxExtRegisterExecute}});
+  module.attr("EMPTY") = Bundle({{"execute", JaxExtEmptyExecute}});
   module.def("loaded_nccl_version", nccl::LoadedVersion);
   module.def("timeout_seconds", [] { return Timeout().count(); });
   DefineLifetime(module);

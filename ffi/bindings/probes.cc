@@ -28,7 +28,6 @@ void DefineProbes(nb::module_& module) {
   module.attr("PACK_STATE") = Bundle(PackStateType());
   module.attr("PACK") =
       Bundle({{"instantiate", JaxExtPackInstantiate}, {"execute", JaxExtPackExecute}});
-  module.attr("EMPTY") = Bundle({{"execute", JaxExtEmptyExecute}});
 
   nb::class_<StoredAttributes>(module, "Attributes").def("__init__", StoreAttributes);
   nb::class_<Program>(module, "Program")

@@ -31,7 +31,7 @@ XLA_FFI_Handler JaxExtCollectiveExecuteUncaptured;
 // A new segment of a symmetric heap.
 XLA_FFI_Handler JaxExtRegisterPrepare, JaxExtRegisterExecute;
 
-// For benchmarks: does nothing, which shows what XLA spends on any call.
+// Does nothing: for `explain`'s notes, and to measure what XLA spends on any call.
 XLA_FFI_Handler JaxExtEmptyExecute;
 
 // For tests on the CPU: writes the packed parameters to one extra result, and launches nothing.

@@ -25,9 +25,10 @@ def run(operations: Collection[str], json_path: Path | None) -> int:
     hardware, mesh = job.hardware(), job.meshes()[0]
     ranks = mesh.shape[job.AXIS]
     cases = list(bench_cases.products())
+    why_not_all = "there is only one device" if ranks == 1 else job.why_unfused(mesh)
     if ranks > 1:
         cases += bench_cases.collectives(ranks)
-    if ranks > 1 and not job.spans_hosts(mesh):
+    if not why_not_all:
         cases += bench_cases.fused(ranks)
 
     job.say(f"JAX {jax.__version__} on {job.describe(hardware)}")
@@ -43,7 +44,7 @@ def run(operations: Collection[str], json_path: Path | None) -> int:
 
     caveats = [_SHARED] * hardware["ranks_share_a_gpu"] + [_ON_CPU] * (not job.on_gpus())
     if untimed := [name for name in operations if all(row["operation"] != name for row in rows)]:
-        caveats.append(f"Not timed, for lack of a second device on the host: {', '.join(untimed)}.")
+        caveats.append(f"Not timed, as {why_not_all}: {', '.join(untimed)}.")
     for paragraph in [timing.METHOD, *caveats]:
         job.say("\n" + textwrap.fill(paragraph, 100))
     if json_path and jax.process_index() == 0:
@@ -69,10 +70,13 @@ def _measure(case: bench_cases.Case, mesh: Mesh) -> dict[str, Any]:
     _, got = jax.block_until_ready(chains["ours"](make_inputs()))
     if _native.counters()["host_calls"] > host_calls:
         notes.append("ours used NCCL's host API")
+    failure = None
     try:
         _, want = jax.block_until_ready(chains["lax"](make_inputs()))
     except jax.errors.JaxRuntimeError as error:  # XLA lacks ragged_all_to_all in places.
-        notes.append(f"lax failed: {str(error).splitlines()[0]}")
+        failure = f"lax failed: {str(error).splitlines()[0]}"
+    if failures := [text for text in job.gather(failure) if text]:
+        notes.append(failures[0])
         del chains["lax"]
     else:
         agree = all(job.gather(all(map(_are_close, got, want))))
@@ -91,8 +95,11 @@ def _measure(case: bench_cases.Case, mesh: Mesh) -> dict[str, Any]:
 
 
 def _are_close(got: jax.Array, want: jax.Array) -> bool:
-    a, b = (np.asarray(x.addressable_data(0)).astype(np.float32) for x in (got, want))
-    return bool(np.linalg.norm(a - b) <= _TOLERANCE * np.linalg.norm(b))
+    shards = ((np.asarray(s.data, np.float32) for s in x.addressable_shards) for x in (got, want))
+    return all(
+        np.linalg.norm(a - b) <= _TOLERANCE * np.linalg.norm(b)
+        for a, b in zip(*shards, strict=True)
+    )
 
 
 def _as_text(row: dict[str, Any]) -> str:

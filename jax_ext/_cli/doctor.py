@@ -171,6 +171,10 @@ def _nccl_support(library: str, gpus: list[Any]) -> Iterator[Finding]:
     ordinals, alone = [_views.ordinal(gpu) for gpu in gpus], len(gpus) == 1
     ranks = "2 ranks on the one GPU" if alone else f"{len(gpus)} GPUs"
     if_absent: Status = "note" if alone else "MISSING"  # One GPU needs no collectives.
+    if any(map(libraries.is_exclusive, gpus)):  # This process has them, so the probe's cannot.
+        text, fix = "unknown in exclusive compute mode", "run selftest, which tries it"
+        yield from (Finding(topic, text, "note", fix) for topic in ("device API", "multimem"))
+        return
     try:
         answer = nccl_probe.ask(library, ordinals * 2 if alone else ordinals)
     except RuntimeError as error:

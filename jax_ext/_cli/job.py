@@ -3,24 +3,28 @@
 import collections
 import contextlib
 import faulthandler
+import itertools
 import json
 import math
+import os
 import re
 import sys
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 import numpy as np
-from jax.experimental import multihost_utils
 from jax.sharding import Mesh
 
-from jax_ext import _collective, _native
+from jax_ext import _collective, _compat, _native
 from jax_ext._cli import libraries
 
 AXIS = "team"
 _COMPILE_SECONDS = 240
 _STDERR = 2
+OWN_GPUS = "give each process of a host its own GPUs, with JAX_LOCAL_DEVICE_IDS"
+
+_gatherings = itertools.count()
 
 
 def start(detect: bool, coordinator: str | None, processes: int | None, index: int | None) -> None:
@@ -77,23 +81,54 @@ def _team_size(devices: int) -> int:
 
 
 def spans_hosts(mesh: Mesh) -> bool:
-    return len(set(map(_collective._host_of, mesh.devices[0]))) > 1
+    return any(len(set(map(_collective._host_of, team))) > 1 for team in mesh.devices)
 
 
-def gather(value: Any) -> list[Any]:
-    """Every process's `value`, which JSON must be able to hold."""
-    data = np.frombuffer(json.dumps(value).encode(), np.uint8)
-    # In whole pages, so that few sizes are compiled.
-    size = 4096 * multihost_utils.process_allgather(np.int32(data.size // 4096 + 1)).max()
-    padded = np.pad(data, (0, size - data.size), constant_values=ord(" "))
-    return [json.loads(row.tobytes()) for row in multihost_utils.process_allgather(padded)]
+def host_count() -> int:
+    return len(set(map(_collective._host_of, jax.devices())))
+
+
+def why_unfused(mesh: Mesh) -> str | None:
+    """JAX_EXT_STRICT allows this fallback, so the commands look for it."""
+    teams = np.arange(mesh.size).reshape(mesh.devices.shape)
+    return _collective.why_out_of_reach(teams, mesh) if on_gpus() else None
+
+
+def gather(value: Any, seconds: float | None = None) -> list[Any]:
+    """Every process's `value`, which JSON must be able to hold. Ends this one if another is late.
+
+    It leaves the devices alone, since they may be broken, or inside another collective.
+    """
+    if jax.process_count() == 1:
+        return [value]
+    store, key = _compat.key_value_store(), f"jax_ext/{next(_gatherings)}"
+    store.key_value_set(f"{key}/{jax.process_index()}", json.dumps(value))
+    values, milliseconds = [], int(1000 * (seconds or _patience()))
+    for process in range(jax.process_count()):
+        try:
+            values.append(
+                json.loads(store.blocking_key_value_get(f"{key}/{process}", milliseconds))
+            )
+        except jax.errors.JaxRuntimeError:
+            print(f"\nProcess {process} does not answer, so this one stops.", file=sys.stderr)
+            abandon()
+    return values
+
+
+def abandon() -> NoReturn:
+    """Fails at once, where an orderly exit would wait for the other processes."""
+    sys.stdout.flush()
+    os._exit(1)
+
+
+def _patience() -> float:
+    return _native.timeout_seconds() + _COMPILE_SECONDS
 
 
 @contextlib.contextmanager
 def deadline() -> Iterator[None]:
     """Ends a process that hangs, since waits inside XLA and NCCL have no timeout."""
-    seconds = _native.timeout_seconds() + _COMPILE_SECONDS
-    faulthandler.dump_traceback_later(seconds, exit=True, file=_STDERR)
+    faulthandler.dump_traceback_later(_patience(), exit=True, file=_STDERR)
     try:
         yield
     finally:
@@ -103,15 +138,17 @@ def deadline() -> Iterator[None]:
 def hardware() -> dict[str, Any]:
     """Collective."""
     gpus = [libraries.gpu_uuid(gpu) for gpu in jax.local_devices()] if on_gpus() else []
-    with deadline():
-        everyones = [uuid for uuids in gather(gpus) for uuid in uuids]
+    everyones = [uuid for uuids in gather(gpus) for uuid in uuids]
+    shared = len(set(everyones)) < len(everyones)
+    if shared and os.environ.get("NCCL_MULTI_RANK_GPU_ENABLE") != "1":
+        sys.exit(f"Several processes have the same GPU, which NCCL refuses; {OWN_GPUS}.")
     return {
         "platform": jax.default_backend(),
         "device_kind": " and ".join(sorted({device.device_kind for device in jax.devices()})),
         "devices": jax.device_count(),
         "processes": jax.process_count(),
         "team_size": meshes()[0].shape[AXIS],
-        "ranks_share_a_gpu": len(set(everyones)) < len(everyones),
+        "ranks_share_a_gpu": shared,
     }
 
 

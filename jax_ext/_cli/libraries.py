@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jaxlib.version
+from cuda.bindings import driver as driver_bindings
 from cuda.bindings import nvrtc as nvrtc_bindings
 from cuda.pathfinder import DynamicLibNotFoundError, load_nvidia_dynamic_lib
 
@@ -66,6 +67,13 @@ def gpu_uuid(device: Any) -> str:
     if status := ctypes.CDLL(_DRIVER).cuDeviceGetUuid_v2(uuid, _views.ordinal(device)):
         raise RuntimeError(f"cuDeviceGetUuid failed for {device} with code {status}")
     return uuid.raw.hex()
+
+
+def is_exclusive(device: Any) -> bool:
+    """Whether the GPU's compute mode admits only one process."""
+    attribute = driver_bindings.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_MODE
+    _, mode = driver_bindings.cuDeviceGetAttribute(attribute, _views.ordinal(device))
+    return bool(mode == driver_bindings.CUcomputemode.CU_COMPUTEMODE_EXCLUSIVE_PROCESS)
 
 
 def why_no_gpu() -> str | None:

@@ -44,7 +44,9 @@ def _add_job_arguments(command: argparse.ArgumentParser, operations: Sequence[st
     command.add_argument(
         "operations", nargs="*", metavar="OPERATION", help=f"default: {', '.join(operations)}"
     )
-    group = command.add_argument_group("under jax.distributed, with one command a process")
+    group = command.add_argument_group(
+        "under jax.distributed", f"Run one command a process, and {job.OWN_GPUS}."
+    )
     group.add_argument("--coordinator", metavar="HOST:PORT", help="where process 0 listens")
     group.add_argument("--processes", type=int, metavar="N", help="how many there are")
     group.add_argument("--process-id", type=int, metavar="I", help="this one, from 0 to N-1")

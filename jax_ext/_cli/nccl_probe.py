@@ -31,6 +31,7 @@ def ask(library: str, ordinals: Sequence[int]) -> Answer:
     """For a communicator with one rank an ordinal. Raises RuntimeError if NCCL does not answer."""
     settings = {name: value for name, value in os.environ.items() if name not in _OFF_LOOPBACK}
     settings |= _ON_LOOPBACK | (_SHARING_A_GPU if len(set(ordinals)) < len(ordinals) else {})
+    settings["PYTHONPATH"] = os.pathsep.join(sys.path)  # So that it finds this very package.
     command = [sys.executable, "-P", "-m", __name__, library, *map(str, ordinals)]
     try:
         run = subprocess.run(

@@ -18,6 +18,7 @@ from jax_ext._cli.checks.check import Check, Needs, NotChecked, Wrong
 
 PASSED, NOT_CHECKED, FAULT = "passed", "not checked", "FAULT"
 _MOST_COMPILERS = 16
+_SECONDS_AFTER_A_STOP = 10
 
 
 class Outcome(NamedTuple):
@@ -46,7 +47,10 @@ def run(operations: Collection[str]) -> int:
                     break
     finally:
         compilers.shutdown(cancel_futures=True)
-    return _report([check for check, _ in planned], outcomes)
+    code = _report([check for check, _ in planned], outcomes)
+    if jax.process_count() > 1 and any(outcome.stops for outcome in outcomes):
+        job.abandon()
+    return code
 
 
 def _plan(operations: Collection[str]) -> list[tuple[Check, Mesh]]:
@@ -62,8 +66,10 @@ def _plan(operations: Collection[str]) -> list[tuple[Check, Mesh]]:
 def _prepare(check: Check, mesh: Mesh) -> Callable[[], None]:
     if check.needs != Needs.DEVICE and mesh.shape[job.AXIS] == 1:
         raise NotChecked("it needs 2 devices or more")
-    if check.needs == Needs.PEER_MEMORY and job.spans_hosts(mesh):
-        raise NotChecked("it needs 2 GPUs or more on each host")
+    if check.needs in (Needs.PEER_MEMORY, Needs.FUSION) and job.spans_hosts(mesh):
+        raise NotChecked("it needs 2 GPUs or more on each host, and as many on each")
+    if check.needs == Needs.FUSION and (reason := job.why_unfused(mesh)):
+        raise Wrong(f"its kernel cannot run: {reason}")
     return check.prepare(mesh)
 
 
@@ -99,9 +105,10 @@ def _agree(own: Outcome) -> Outcome:
         return own
     if own.reason and own.status == FAULT:
         own = own._replace(reason=f"in process {jax.process_index()}, {own.reason}")
-    if own.stops:  # The GPU may be too broken to tell the others.
+    if own.stops:  # The others may be stuck in a collective that this process has left.
         tqdm.write(own.reason, file=sys.stderr)
-    everyones = [Outcome(*outcome) for outcome in job.gather(own)]
+    seconds = _SECONDS_AFTER_A_STOP if own.stops else None
+    everyones = [Outcome(*outcome) for outcome in job.gather(own, seconds)]
     return max(everyones, key=lambda o: ([PASSED, NOT_CHECKED, FAULT].index(o.status), o.stops))
 
 
@@ -114,6 +121,10 @@ def _report(done: list[Check], outcomes: list[Outcome]) -> int:
         job.say(f"{status:13}{name:21}{'; '.join(cases)}{f': {reason}' * bool(reason)}")
     counts = collections.Counter(outcome.status for outcome in outcomes)
     print(f"\n{counts[PASSED]} passed, {counts[NOT_CHECKED]} not checked, {counts[FAULT]} faults.")
+    if job.host_count() > 1 and not any(map(job.spans_hosts, job.meshes())):
+        job.say(
+            f"Nothing ran across hosts, as {job.host_count()} do not divide into teams of 2 to 8."
+        )
     if not job.on_gpus():
         job.say("JAX_PLATFORMS is cpu, so this checked only the lax route, and no kernel.")
     return int(counts[FAULT] > 0 or counts[PASSED] == 0)

@@ -34,8 +34,9 @@ def cached(name: str, inputs: object, build: Callable[[], Binary]) -> Binary:
 
 
 def _folder() -> Path:
-    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "jax_ext")
-    return Path(os.environ.get("JAX_EXT_CACHE_DIR") or default)
+    if chosen := os.environ.get("JAX_EXT_CACHE_DIR"):
+        return Path(chosen)
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "jax_ext")
 
 
 def _read(path: Path) -> Binary | None:

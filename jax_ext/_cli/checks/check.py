@@ -34,6 +34,7 @@ class Needs(enum.Enum):
     DEVICE = enum.auto()
     PEERS = enum.auto()
     PEER_MEMORY = enum.auto()  # Peers on the same host.
+    FUSION = enum.auto()  # Those, and that lowering can tell.
 
 
 class Check(NamedTuple):

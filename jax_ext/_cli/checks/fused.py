@@ -25,7 +25,7 @@ _LONGEST_SLICE, _ROW = 40, 264
 
 def checks(ranks: int) -> Iterator[Check]:
     def check(name: str, case: str, *comparison: Any) -> Check:
-        return Check((name,), case, Needs.PEER_MEMORY, Comparison(*comparison).back_to_back())
+        return Check((name,), case, Needs.FUSION, Comparison(*comparison).back_to_back())
 
     def gather(x: jax.Array, w: jax.Array) -> jax.Array:
         return jax_ext.all_gather_matmul(x, w, AXIS)
