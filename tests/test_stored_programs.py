@@ -63,6 +63,12 @@ def test_export_on_an_auto_mesh_says_what_to_do():
     assert "@jax_ext_launch" in export(jax_ext.matmul, *on_mesh(explicit)).mlir_module()
 
 
+def test_symbolic_shapes_are_refused():
+    x = jax.ShapeDtypeStruct(jax.export.symbolic_shape("m, 64"), jnp.bfloat16)
+    with pytest.raises(TypeError, match=r"operand 0 is .*m,64.*once for each shape"):
+        export(jax_ext.matmul, x, OPERANDS[1])
+
+
 @pytest.mark.gpu
 def test_newer_format_is_refused(monkeypatch):
     newer = _native.FORMAT_VERSION + 1

@@ -24,7 +24,18 @@ def with_context(function: Callable[..., Any], multiple_results: bool = True) ->
     """A lowering rule that traces `function(ctx, *operands, **params)`."""
 
     def rule(ctx: mlir.LoweringRuleContext, *operands: Any, **params: Any) -> Any:
+        if "cuda" in ctx.module_context.platforms:
+            _check_fixed_shapes(ctx.avals_in)
         traced = mlir.lower_fun(functools.partial(function, ctx), multiple_results)
         return traced(ctx, *operands, **params)
 
     return rule
+
+
+def _check_fixed_shapes(operands: Sequence[Any]) -> None:
+    for position, aval in enumerate(operands):
+        if any(map(jax.export.is_symbolic_dim, aval.shape)):
+            raise TypeError(
+                f"jax_ext's kernels are built for one shape, but operand {position} is {aval}; "
+                "export the program once for each shape"
+            )
