@@ -76,7 +76,9 @@ class Dispatcher {
   // Waits for the next tile's first stage. If it has no steps, the caller leaves that stage.
   __device__ __forceinline__ Segment next(Consumer<Config>& consumer) const {
     const Segment work = of_stage_[consumer.await_stage()];
-    // Uniform values stay out of vector registers, and no lane reads after the stage is released.
+    // One lane releases the stage for all, and a shuffle does not order the others' reads.
+    __syncwarp();
+    // Uniform values stay out of vector registers.
     auto uniform = [](int value) { return __shfl_sync(~0u, value, 0); };
     return {uniform(work.group), uniform(work.first_row), uniform(work.rows), uniform(work.tile)};
   }
