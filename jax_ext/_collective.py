@@ -145,13 +145,17 @@ def why_out_of_reach(groups: np.ndarray, mesh: Mesh | AbstractMesh) -> str | Non
         hosts = np.array([_host_of(device) for device in mesh.devices.flat])
         if np.ptp(hosts[groups], 1).any():
             return "the group spans hosts"
-    elif len(set(map(_host_of, jax.devices()))) > 1:
+    elif host_count() > 1:
         return "the job spans hosts, and the mesh is abstract"
     return why_no_device_api(groups.shape[1])
 
 
 def expects_device_api(groups: np.ndarray, mesh: Mesh | AbstractMesh) -> bool:
     return isinstance(mesh, Mesh) and not why_out_of_reach(groups, mesh)
+
+
+def host_count() -> int:
+    return len(set(map(_host_of, jax.devices())))
 
 
 def _host_of(device: object) -> int:

@@ -84,10 +84,6 @@ def spans_hosts(mesh: Mesh) -> bool:
     return any(len(set(map(_collective._host_of, team))) > 1 for team in mesh.devices)
 
 
-def host_count() -> int:
-    return len(set(map(_collective._host_of, jax.devices())))
-
-
 def why_unfused(mesh: Mesh) -> str | None:
     """JAX_EXT_STRICT allows this fallback, so the commands look for it."""
     teams = np.arange(mesh.size).reshape(mesh.devices.shape)
