@@ -34,8 +34,12 @@ class Descriptor:
     is_im2col: bool
     shared: bool = False
 
+    @property
+    def rank(self) -> int:
+        return self.words[2]
 
-type Argument = Pointer | Scalar | Descriptor | Team
+
+type Argument = Pointer | Scalar | Descriptor | Team | None
 
 
 def buffer_of(value: object) -> Buffer | None:
@@ -58,16 +62,22 @@ def freeze(at: int, value: object, positions: Mapping[Buffer, int]) -> Argument:
             return Descriptor(
                 positions[tensor_map._buffer], tensor_map._words, tensor_map._is_im2col, shared=True
             )
-        case Team():
+        case Team() | None:
             return value
         case int() | float() | np.generic() | np.ndarray(ndim=0):
             number = np.asarray(value)
             is_number = number.dtype == np.bool_ or jax.dtypes.issubdtype(number.dtype, np.number)
             is_plain_struct = number.dtype.names and not number.dtype.hasobject
-            if (is_number or is_plain_struct) and number.dtype.isnative:
+            if (is_number or is_plain_struct) and _is_native(number.dtype):
                 untyped = not isinstance(value, np.generic | np.ndarray)
                 return Scalar(number.tobytes(), number.dtype, untyped)
     raise TypeError(
-        f"args[{at}] is {value!r}; use a Buffer, a TensorMap, a Team, Shared, a number of up to "
-        "64 bits or a NumPy scalar in native byte order. A JAX array must be an operand of the call"
+        f"args[{at}] is {value!r}; use a Buffer, a TensorMap, a Team, Shared, None, a number of "
+        "up to 64 bits or a NumPy scalar in native byte order. A JAX array must be an operand of "
+        "the call"
     )
+
+
+def _is_native(dtype: np.dtype[Any]) -> bool:
+    """`isnative` does not look inside a field that is an array."""
+    return dtype == dtype.newbyteorder("=")

@@ -5,6 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from jax_ext._compiler import macros
+
 _C_TYPES = {
     "bool": "bool",
     "float32": "float",
@@ -20,13 +22,28 @@ _LIBRARY_TYPES = {
 
 
 def prelude(constants: Mapping[str, object]) -> str:
-    """Declarations, not macros, so that a name such as N leaves included headers alone."""
     lines = [_declaration(name, value) for name, value in constants.items()]
     # Headers come first, so that our names cannot clash with what they declare locally.
-    includes = {header for _, header in lines}
-    return "".join(
-        [*(f"#include <{header}>\n" for header in sorted(includes)), *(line for line, _ in lines)]
-    )
+    includes = [f"#include <{header}>\n" for header in sorted({header for _, header in lines})]
+    definitions = [macros.definition(name, _literal(value)) for name, value in constants.items()]
+    return "".join([*includes, *(line for line, _ in lines), *definitions])
+
+
+def _literal(value: Any) -> str | None:
+    """An integer, as the preprocessor reads it too."""
+    if isinstance(value, np.dtype | type) or (number := _number(value)).dtype.kind == "f":
+        return None
+    if number.dtype == np.bool_:
+        return str(number).lower()
+    is_unsigned = number.dtype.kind == "u" and number.itemsize >= 4
+    suffix = "u" * is_unsigned + "ll" * (number.itemsize == 8)
+    return f"{number}{suffix}" if number >= 0 else f"({number + 1}{suffix} - 1)"
+
+
+def _number(value: Any) -> np.ndarray:
+    if type(value) is int and -(2**31) <= value < 2**31:
+        value = np.int32(value)
+    return np.asarray(value if isinstance(value, int | float | np.generic) else None)
 
 
 def _declaration(name: str, value: Any) -> tuple[str, str]:
@@ -42,9 +59,7 @@ def _declaration(name: str, value: Any) -> tuple[str, str]:
                 f"use one of {[*_C_TYPES, *_LIBRARY_TYPES]}"
             )
         return f"using {name} = {c_type};\n", header
-    if type(value) is int and -(2**31) <= value < 2**31:
-        value = np.int32(value)
-    number = np.asarray(value if isinstance(value, int | float | np.generic) else None)
+    number = _number(value)
     if number.dtype.name not in _C_TYPES:
         raise TypeError(
             f"constant {name} is {value!r}; use a bool, an integer of up to 64 bits, "

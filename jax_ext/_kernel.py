@@ -58,7 +58,7 @@ def kernel(
         if source is not None:
             code = _source(symbol, source, include_dirs, options)
         elif ptx is not None:
-            code = Ptx(symbol, _content("ptx", ptx, str, Path.read_text))
+            code = Ptx(symbol, _content("ptx", ptx, str, _read_text))
         else:
             code = Cubin(symbol, _content("cubin", cubin, bytes, Path.read_bytes))
 
@@ -69,6 +69,10 @@ def kernel(
         return call
 
     return decorate
+
+
+def _read_text(path: Path) -> str:
+    return path.read_text("utf-8-sig")
 
 
 def _content[T](argument: str, given: object, kind: type[T], read: Callable[[Path], T]) -> T:
@@ -88,13 +92,13 @@ def _source(
         if isinstance(value, str | os.PathLike):
             raise TypeError(f"{argument} is {value!r}; pass a list")
     for option in options:
-        # The cache must know every header, or it would serve a stale kernel.
+        # The cache must know every folder, or a new header could hide one that it has seen.
         if option.startswith(("-I", "--include-path", "-include", "--pre-include")):
             raise ValueError(f"options holds {option!r}; use include_dirs and #include instead")
-    text = _content("source", source, str, Path.read_text)
+    text = _content("source", source, str, _read_text)
     file = os.path.abspath(source) if isinstance(source, os.PathLike) else "<source>"
     folders = tuple(Path(folder).absolute() for folder in include_dirs)
-    return Source(name, text, file, folders, tuple(options))
+    return Source(name, text, file, folders, tuple(options)).as_of_now()
 
 
 def _call(
@@ -111,8 +115,8 @@ def _call(
                 f"{subject} got a {type(value).__name__} for {keyword}, but keyword arguments "
                 "must be static and hashable; pass arrays by position"
             )
-    leaves, operand_tree = jax.tree.flatten(arrays)
-    operands = [jnp.asarray(leaf) for leaf in leaves]
+    leaves, operand_tree = jax.tree.flatten(arrays, _types.stands_for_an_array)
+    operands = [jnp.asarray(_types.unwrapped(leaf)) for leaf in leaves]
     _types.check_whole(subject, operands)
     if any(jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key) for x in operands):
         raise TypeError(f"{subject} got a PRNG key; pass jax.random.key_data(key)")

@@ -22,7 +22,7 @@ class Launch:
     """One launch of a kernel.
 
     Attributes:
-      args: One entry for each of the kernel's parameters: a `Buffer` for a pointer, a
+      args: One entry for each of the kernel's parameters: a `Buffer` or None for a pointer, a
         `TensorMap`, or a number or NumPy scalar (a structured one for a struct). A collective
         kernel also takes one `Team`, and `Shared` buffers and tensor maps.
       outputs: A `Buffer`, or a pytree of them, that the call returns. An operand listed here is
@@ -32,7 +32,7 @@ class Launch:
       cluster: The number of blocks in a cluster, likewise.
       shared_memory: The bytes of dynamic shared memory.
       constants: Names that the source may use. A number becomes a `constexpr` value, and a dtype
-        becomes a type.
+        becomes a type. `#ifdef` sees them all, and `#if` the integers and bools.
     """
 
     args: Sequence[object]

@@ -9,10 +9,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from jax_ext import _native
+from jax_ext import _native, _structs
 from jax_ext._arguments import Argument, Descriptor, Pointer, Scalar
 from jax_ext._collective import Team
-from jax_ext._compiler import ParameterType
+from jax_ext._compiler import ParameterType, TensorCopy
 
 _POINTER, _SCALAR, _TENSOR_MAP, _TEAM, _SHARED, _SHARED_TENSOR_MAP = range(6)
 _IM2COL, _SHARED_IM2COL = 6, 7
@@ -64,6 +64,9 @@ def _record(argument: Argument, expected: ParameterType) -> list[int]:
             if expected.pointee and not _can_point_to(np.dtype(expected.pointee), dtype):
                 raise _MismatchError(f"a Buffer of {dtype}; convert it, or take a void* on purpose")
             return [_SHARED if shared else _POINTER, buffer]
+        case None:
+            _expect(expected, 8, ["pointer"], "None, which is passed as a null pointer")
+            return [_SCALAR, 8, 0]
         case Scalar():
             data = _scalar_bytes(argument, expected)
             padded = data.ljust(-(-len(data) // 8) * 8, b"\0")
@@ -75,10 +78,22 @@ def _record(argument: Argument, expected: ParameterType) -> list[int]:
             else:
                 _expect(expected, 128, ["tensor map"], "a TensorMap")
                 tag = _IM2COL if is_im2col else _TENSOR_MAP
+            _check_copies(TensorCopy(is_im2col, argument.rank), expected.copies)
             return [tag, buffer, *words]
         case Team():
             _expect(expected, max(expected.size, _native.TEAM_HEADER_BYTES), ["team"], "a Team")
             return [_TEAM, expected.size]
+
+
+def _check_copies(given: TensorCopy, copies: Sequence[TensorCopy]) -> None:
+    def spell(copy: TensorCopy) -> str:
+        return f"{'an im2col' if copy.is_im2col else 'a tiled'} map of rank {copy.rank}"
+
+    if copies and given not in copies:
+        raise _MismatchError(
+            f"{spell(given)}, and the kernel's copies take {' or '.join(map(spell, copies))}; "
+            "use TensorMap.im2col for tma_load_im2col alone, and one coordinate a dimension"
+        )
 
 
 def _can_point_to(pointee: np.dtype[Any], dtype: np.dtype[Any]) -> bool:
@@ -95,6 +110,11 @@ def _scalar_bytes(scalar: Scalar, expected: ParameterType) -> bytes:
         # An enum or a vector type such as float2 counts as a struct.
         kinds = [scalar.dtype.name, "struct"]
         _expect(expected, len(scalar.data), kinds, f"{scalar.dtype}, of {len(scalar.data)} bytes")
+        if expected.fields and (reason := _structs.why_different(scalar.dtype, expected.fields)):
+            raise _MismatchError(
+                f"laid out otherwise: {reason}; give its dtype the struct's fields, in their "
+                "order, with align=True"
+            )
         return scalar.data
     value = np.frombuffer(scalar.data, scalar.dtype).item()
     if expected.kind is None:

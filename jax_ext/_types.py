@@ -11,6 +11,15 @@ from jax.sharding import PartitionSpec, get_abstract_mesh
 from jax.typing import DTypeLike
 
 
+def stands_for_an_array(value: object) -> bool:
+    """As a model's parameter object does, which `jax.numpy` takes in an array's place."""
+    return not isinstance(value, jax.Array) and hasattr(value, "__jax_array__")
+
+
+def unwrapped(value: Any) -> Any:
+    return value.__jax_array__() if stands_for_an_array(value) else value
+
+
 def varying_over(x: jax.Array, axes: frozenset[str]) -> jax.Array:
     """`x`, typed as varying over `axes` too. Changes nothing where `check_vma` is off."""
     missing = axes - jax.typeof(x).mat.varying

@@ -5,9 +5,10 @@ import os
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
-from support import SAXPY, assert_equal, lower_for_gpu, run_python
+from support import SAXPY, assert_equal, lower_for_gpu, machine_code, plan_of, run_python
 
 import jax_ext
 from jax_ext._compiler import CompileError, Cubin, Source, cache, nvidia
@@ -81,7 +82,8 @@ def test_parameter_types():
     #include <cuda_bf16.h>
     struct Big { char bytes[5000]; };
     namespace outer { __global__ void k(const __nv_bfloat16*, void*, size_t, Big, bool) {} }"""
-    assert Source("outer::k", text, "k.cu").build(90, "").parameters == (
+    parameters = Source("outer::k", text, "k.cu").build(90, "").parameters
+    assert tuple(parameter[:3] for parameter in parameters) == (
         (8, "pointer", "bfloat16"),
         (8, "pointer", None),
         (8, "uint64", None),
@@ -136,11 +138,113 @@ def test_cache_key_covers_every_input(compiles, tmp_path):
     assert [compiles(source), compiles(source)] == [True, False]
 
 
+@pytest.mark.parametrize(
+    "include",
+    [
+        '#define NAME "deep/value.h"\n#include NAME',
+        "#define IN(folder, file) <folder/file.h>\n#include IN(deep, value)",
+        '#include /* which */ \\\n "deep/../deep/value.h"',
+        '#include "{folder}/deep/value.h"',
+    ],
+)
+def test_cache_follows_any_way_to_include(compiles, tmp_path, include):
+    header = (folder := tmp_path / "my headers") / "deep/value.h"
+    header.parent.mkdir(parents=True)
+    text = include.format(folder=folder) + "\n__global__ void k(int* x) { *x = VALUE; }"
+    source, cubins = Source("k", text, "<source>", (folder,)), set()
+    for value in range(2):
+        header.write_text(f"#define VALUE {value}")
+        assert [compiles(source), compiles(source)] == [True, False]
+        cubins.add(source.build(90, "").cubin)
+    assert len(cubins) == 2
+
+
+@pytest.mark.parametrize("new", ["far.h", "first/far.h", "second/sub/far.h", "first/optional.h"])
+def test_cache_sees_a_header_that_appears(compiles, tmp_path, new):
+    for folder in ("first", "second/sub"):
+        (tmp_path / folder).mkdir(parents=True)
+    (tmp_path / "second/sub/near.h").write_text('#include "far.h"')
+    (tmp_path / "second/far.h").write_text("#if __has_include(<optional.h>)\n#endif")
+    folders = tmp_path / "first", tmp_path / "second"
+    source = Source("saxpy", f"#include <sub/near.h>\n{SAXPY}", str(tmp_path / "k.cu"), folders)
+    assert compiles(source)
+    (tmp_path / "first/unrelated.h").touch()
+    assert not compiles(source)
+    (tmp_path / new).touch()
+    assert compiles(source)
+
+
+def test_cache_serves_a_project_that_moved(compiles, tmp_path):
+    def source(folder, header):
+        (tmp_path / folder).mkdir()
+        (tmp_path / folder / "near.h").write_text(header)
+        return Source("saxpy", f'#include "near.h"\n{SAXPY}', str(tmp_path / folder / "k.cu"))
+
+    places = [("here", "// one"), ("there", "// one"), ("elsewhere", "// two")]
+    assert [compiles(source(*place)) for place in places] == [True, False, True]
+
+
+def test_header_that_changes_during_a_compilation(compiles, tmp_path, monkeypatch):
+    def compile_then_edit(*arguments, compile_source=nvidia.compile_source):
+        built = compile_source(*arguments)
+        header.write_text("// two")
+        return built
+
+    (header := tmp_path / "near.h").write_text("// one")
+    source = Source("saxpy", f'#include "near.h"\n{SAXPY}', str(tmp_path / "k.cu"))
+    with monkeypatch.context() as patch:
+        patch.setattr(nvidia, "compile_source", compile_then_edit)
+        compiles(source)
+    assert [compiles(source), compiles(source)] == [True, False]
+
+
+def filling(folder):
+    text = '#include "value.h"\n__global__ void fill(int* x) { *x = VALUE; }'
+    return jax_ext.kernel(text, name="fill", include_dirs=[folder])(
+        lambda x: jax_ext.Launch(args=[x], outputs=x, grid=1, block=1)
+    )
+
+
+def test_a_new_definition_differs_only_after_an_edit(tmp_path):
+    plans = []
+    for value in (1, 1, 2, 2):
+        (tmp_path / "value.h").write_text(f"#define VALUE {value}")
+        plans.append(plan_of(fill := filling(tmp_path), 0))
+        lower_for_gpu(fill, 0)
+    assert plans[0] == plans[1] != plans[2] == plans[3]
+
+
+@pytest.mark.gpu
+def test_a_new_definition_runs_the_edited_header(tmp_path):
+    for value in (1, 2, 1):
+        (tmp_path / "value.h").write_text(f"#define VALUE {value}")
+        assert filling(tmp_path)(0) == jax.jit(filling(tmp_path))(0) == value
+
+
+def test_files_as_windows_saves_them(tmp_path):
+    def cubin(folder, header_encoding="utf-8", **options):
+        (folder := tmp_path / folder).mkdir()
+        (folder / "value.h").write_text(
+            "// Größe\n#define VALUE 3\n", header_encoding, newline="\r\n"
+        )
+        text = '#include "value.h"\n__global__ void k(int* x) { *x = VALUE; }'
+        (folder / "k.cu").write_text(text, **options)
+        k = jax_ext.kernel(folder / "k.cu", name="k")(
+            lambda x: jax_ext.Launch(args=[x], outputs=x, grid=1, block=1)
+        )
+        return machine_code(k, 0)
+
+    assert cubin("a") == cubin("größere Datei", encoding="utf-8-sig", newline="\r\n")
+    with pytest.raises(CompileError, match="no header with a byte-order mark"):
+        cubin("b", header_encoding="utf-8-sig")
+
+
 def test_damaged_entry_is_built_again(compiles, tmp_path):
     source = Source("saxpy", SAXPY, "k.cu")
     compiles(source)
     (entry,) = (tmp_path / "cache").iterdir()
-    whole, binary = entry.read_bytes(), source.build(90, "")
+    whole, stored = entry.read_bytes(), cache._read(entry)
+    assert stored[0] == source.build(90, "")
     entry.write_bytes(whole[:-100])
     assert [compiles(source), compiles(source)] == [True, False]
 
@@ -148,7 +252,7 @@ def test_damaged_entry_is_built_again(compiles, tmp_path):
     flips = [whole[:at] + bytes([~whole[at] & 255]) + whole[at + 1 :] for at in range(-200, -1)]
     for damaged in [*flips, *(whole[:end] for end in range(0, len(whole), 97))]:
         entry.write_bytes(damaged)
-        assert cache._read(entry) in (None, binary)
+        assert cache._read(entry) in (None, stored)
 
 
 LOWER_A_KERNEL = """

@@ -1,6 +1,6 @@
 """Turns CUDA source, PTX or a cubin into a `Binary`. Knows nothing of JAX."""
 
-from jax_ext._compiler.binary import Binary, CompileError, ParameterType
+from jax_ext._compiler.binary import Binary, CompileError, Field, ParameterType, TensorCopy
 from jax_ext._compiler.code import Code, Cubin, Ptx, Source
 from jax_ext._compiler.headers import nccl_header_version
 
@@ -9,8 +9,10 @@ __all__ = [
     "Code",
     "CompileError",
     "Cubin",
+    "Field",
     "ParameterType",
     "Ptx",
     "Source",
+    "TensorCopy",
     "nccl_header_version",
 ]

@@ -18,6 +18,21 @@ class CompileError(Exception):
     """A kernel's code could not be compiled or read."""
 
 
+class Field(NamedTuple):
+    """A number or a pointer somewhere in a struct."""
+
+    path: str  # As C++ writes it.
+    offset: int
+    size: int
+    dtypes: tuple[str, ...]  # Those that can stand for it. A bit field takes any integer.
+    is_optional: bool  # It shares its bytes, in a union or with other bit fields.
+
+
+class TensorCopy(NamedTuple):
+    is_im2col: bool
+    rank: int
+
+
 class ParameterType(NamedTuple):
     size: int
     # "pointer", "tensor map", "team", "shared buffer", "shared tensor map", "struct" or a dtype's
@@ -25,6 +40,8 @@ class ParameterType(NamedTuple):
     kind: str | None = None
     # The dtype's name, for a pointer or a shared buffer of numbers.
     pointee: str | None = None
+    fields: tuple[Field, ...] = ()
+    copies: tuple[TensorCopy, ...] = ()  # The instructions that may take it as their tensor map.
 
 
 class Resources(NamedTuple):
@@ -45,6 +62,8 @@ class Binary:
     symbol: str
     capability: int  # 90 for Hopper.
     parameters: tuple[ParameterType, ...]
+    uses_multimem: bool = True  # A bare cubin does not say.
+    uses_system_atomics: bool = False
 
     def resources(self) -> Resources:
         sections = _sections(self.cubin)

@@ -1,36 +1,48 @@
 """Compiled kernels, kept on disk under a hash of everything that went into them."""
 
+import dataclasses
 import hashlib
+import itertools
 import json
 import logging
 import os
 import tempfile
 import time
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
-from jax_ext._compiler.binary import Binary, ParameterType
+from jax_ext._compiler.binary import Binary, Field, ParameterType, TensorCopy
+from jax_ext._compiler.dependencies import Dependencies
 
 # Part of every key, so a change to an entry's layout leaves older entries unread.
-_LAYOUT = 1
+_LAYOUT = 2
+
+type Entry = tuple[Binary, Dependencies]
 
 _log = logging.getLogger("jax_ext")
-_in_memory: dict[Path, Binary] = {}
+_in_memory: dict[Path, Entry] = {}
 
 
-def cached(name: str, inputs: object, build: Callable[[], Binary]) -> Binary:
-    """Returns `build()`, unless it has run before for `inputs` of the same repr."""
+def cached(
+    name: str, inputs: object, build: Callable[[], Entry], folders: Sequence[Path] = ()
+) -> Entry:
+    """Returns `build()`, unless it has run for `inputs` of the same repr and the same headers."""
     path = _folder() / f"{hashlib.sha256(repr((_LAYOUT, name, inputs)).encode()).hexdigest()}.zip"
-    if not (binary := _in_memory.get(path) or _read(path)):
+    for look_up in (_in_memory.get, _read):
+        if (entry := look_up(path)) and entry[1].hold(folders):
+            break
+    else:
         start = time.perf_counter()
-        binary = build()
+        entry = build()
         _log.info("compiled %s in %.2f s", name, time.perf_counter() - start)
         try:
-            _write(path, binary)
+            _write(path, *entry)
         except OSError as error:
             _log.warning("cannot cache kernel %s: %s; set JAX_EXT_CACHE_DIR", name, error)
-    return _in_memory.setdefault(path, binary)
+    _in_memory[path] = entry
+    return entry
 
 
 def _folder() -> Path:
@@ -39,22 +51,35 @@ def _folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "jax_ext")
 
 
-def _read(path: Path) -> Binary | None:
+def _read(path: Path) -> Entry | None:
     try:
         with zipfile.ZipFile(path) as entry:  # Its checksums catch damaged contents.
-            symbol, capability, parameters = json.loads(entry.read("kernel.json"))
-            types = tuple(ParameterType(*parameter) for parameter in parameters)
-            return Binary(entry.read("kernel.cubin"), symbol, capability, types)
+            facts, dependencies = _tuples(json.loads(entry.read("kernel.json")))
+            binary = Binary(entry.read("kernel.cubin"), *facts)
+        parameters = tuple(itertools.starmap(_parameter, binary.parameters))
+        return dataclasses.replace(binary, parameters=parameters), Dependencies(*dependencies)
     except Exception:  # A damaged header raises errors of many kinds.
         return None
 
 
-def _write(path: Path, binary: Binary) -> None:
+def _tuples(value: Any) -> Any:
+    return tuple(map(_tuples, value)) if isinstance(value, list) else value
+
+
+def _parameter(*values: Any) -> ParameterType:
+    plain = ParameterType(*values)
+    return plain._replace(
+        fields=tuple(map(Field._make, plain.fields)),
+        copies=tuple(map(TensorCopy._make, plain.copies)),
+    )
+
+
+def _write(path: Path, binary: Binary, dependencies: Dependencies) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=path.parent) as staging:
         staged = Path(staging, path.name)
+        cubin, *facts = dataclasses.astuple(binary)
         with zipfile.ZipFile(staged, "w") as entry:
-            entry.writestr("kernel.cubin", binary.cubin)
-            facts = [binary.symbol, binary.capability, binary.parameters]
-            entry.writestr("kernel.json", json.dumps(facts))
+            entry.writestr("kernel.cubin", cubin)
+            entry.writestr("kernel.json", json.dumps([facts, dependencies]))
         staged.replace(path)

@@ -3,10 +3,12 @@
 import functools
 import hashlib
 import importlib.util
+import math
 import re
-from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 from cuda.pathfinder import find_nvidia_header_directory
 
 from jax_ext import _native
@@ -26,14 +28,51 @@ _INTEGERS = "#pragma once\n" + "".join(
         ("ptr", "long long"),
     ]
 )
-_BUILT_IN = "stddef.h stdbool.h stdlib.h stdio.h string.h assert.h math.h cstddef cstdio cassert"
+
+
+def _float_limits(prefix: str, suffix: str, info: np.finfo[Any]) -> str:
+    """libcu++ defines these only under other names."""
+    values = {"MAX": info.max, "MIN": info.tiny, "EPSILON": info.eps}
+    values["TRUE_MIN"] = info.smallest_subnormal
+    limits = {
+        **{name: float(value).hex() + suffix for name, value in values.items()},
+        "MANT_DIG": info.nmant + 1,
+        "DIG": info.precision,
+        "DECIMAL_DIG": math.ceil(1 + (info.nmant + 1) * math.log10(2)),
+        "MIN_EXP": f"({info.minexp + 1})",
+        "MAX_EXP": info.maxexp,
+        "MIN_10_EXP": f"({math.ceil(math.log10(info.tiny))})",
+        "MAX_10_EXP": math.floor(math.log10(info.max)),
+    }
+    return "".join(
+        f"#ifndef {prefix}_{name}\n#define {prefix}_{name} {value}\n#endif\n"
+        for name, value in limits.items()
+    )
+
+
+_FLOATS = (
+    "#pragma once\n#define FLT_RADIX 2\n"
+    + _float_limits("FLT", "f", np.finfo(np.float32))
+    + _float_limits("DBL", "", np.finfo(np.float64))
+)
+# NVRTC declares the functions itself.
+_MATH = """#pragma once
+#include <stdint.h>
+#ifndef INFINITY
+#define INFINITY __builtin_bit_cast(float, 0x7f800000u)
+#endif
+#ifndef NAN
+#define NAN __builtin_bit_cast(float, 0x7fc00000u)
+#endif
+"""
+_BUILT_IN = "stddef.h stdbool.h stdlib.h stdio.h string.h assert.h cstddef cstdio cassert"
 C_LIBRARY = {
     "stdint.h": _INTEGERS,
     **dict.fromkeys(["cstdint", *_BUILT_IN.split()], "#include <stdint.h>\n"),
     **dict.fromkeys(["limits.h", "climits"], "#include <cuda/std/climits>\n"),
+    **dict.fromkeys(["float.h", "cfloat"], _FLOATS),
+    "math.h": _MATH,
 }
-
-_INCLUDE_LINE = re.compile(rb'^\s*#\s*include\s*[<"]([^>"]+)[>"]', re.MULTILINE)
 
 
 @functools.cache
@@ -66,20 +105,3 @@ def toolkit() -> dict[Path, str]:
         for folder, versioned in folders
         if folder
     }
-
-
-def hash_included(text: str, folders: Sequence[Path]) -> str:
-    """A hash of every file in `folders` that `text` may include, directly or not."""
-    digest = hashlib.sha256()
-    seen: set[Path] = set()
-    pending: list[tuple[bytes, list[Path]]] = [(text.encode(), [])]
-    while pending:
-        content, beside = pending.pop()
-        digest.update(hashlib.sha256(content).digest())
-        for name in _INCLUDE_LINE.findall(content):
-            for folder in [*beside, *folders]:
-                path = folder / name.decode()
-                if path.is_file() and path.resolve() not in seen:
-                    seen.add(path.resolve())
-                    pending.append((path.read_bytes(), [path.parent]))
-    return digest.hexdigest()

@@ -1,7 +1,11 @@
 """Calls into NVRTC and nvJitLink."""
 
+import contextlib
 import functools
-from collections.abc import Mapping, Sequence
+import json
+import os
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,6 +19,7 @@ class Compiled(NamedTuple):
     cubin: bytes
     ptx: str
     symbol: str
+    log: str
 
 
 @functools.cache
@@ -40,16 +45,33 @@ def compile_source(
     try:
         _call(nvrtc.nvrtcAddNameExpression, program, name.encode())
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), _encoded(options))
+        output = _output(program, nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog)
+        log = output[:-1].decode(errors="replace")
         if status:
-            log = _output(program, nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog)
-            raise CompileError(f"kernel '{name}' did not compile:\n{log[:-1].decode()}")
+            raise CompileError(f"kernel '{name}' did not compile:\n{log}")
         return Compiled(
             _output(program, nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN),
             _output(program, nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX).decode(),
             _call(nvrtc.nvrtcGetLoweredName, program, name.encode()).decode(),
+            log,
         )
     finally:
         nvrtc.nvrtcDestroyProgram(program)
+
+
+@contextlib.contextmanager
+def listing_headers() -> Iterator[tuple[str, set[str]]]:
+    """An option for NVRTC, and a set that afterwards has every header that it opened.
+
+    NVRTC writes no dependency file, but its trace has an event for each header.
+    """
+    opened: set[str] = set()
+    with tempfile.TemporaryDirectory() as folder:
+        yield f"--fdevice-time-trace={folder}/trace", opened
+        events = json.loads(os.fsdecode(Path(folder, "trace.json").read_bytes()))["traceEvents"]
+    opened.update(e["args"]["detail"] for e in events if e.get("name") == "Processing Header File")
+    if not opened:  # It always has its own, so the trace's format has changed.
+        raise CompileError("this NVRTC does not say which headers it read; upgrade jax_ext")
 
 
 def assemble_ptx(ptx: str, name: str, architecture: str) -> bytes:

@@ -1,11 +1,13 @@
 """Finds a kernel's C++ parameter types, of which its cubin keeps only the sizes.
 
 A few templates appended to the source write one code a parameter into a variable, and the codes
-are read back from the PTX.
+are read back from the PTX. The fields of structs come from a second compilation's debugging data.
 """
 
 import re
+from collections.abc import Sequence
 
+from jax_ext._compiler import dwarf
 from jax_ext._compiler.binary import Binary, CompileError, ParameterType
 
 FILE = "jax_ext_probe"
@@ -56,6 +58,10 @@ template <class F> struct Codes;
 template <class... T> struct Codes<void(T...)> {{
   unsigned char codes[sizeof...(T) + 1] = {{code<T>..., 1}};
 }};
+template <int kAt, class F> struct Parameter;
+template <class T, class... Rest> struct Parameter<0, void(T, Rest...)> {{ using Type = T; }};
+template <int kAt, class T, class... Rest>
+struct Parameter<kAt, void(T, Rest...)> : Parameter<kAt - 1, void(Rest...)> {{}};
 }}
 """
 
@@ -91,3 +97,20 @@ def typed_parameters(name: str, binary: Binary, ptx: str) -> tuple[ParameterType
             )
         parameters.append(ParameterType(size, kind))
     return tuple(parameters)
+
+
+def pointers_to_structs(name: str, parameters: Sequence[ParameterType]) -> str:
+    """Source to follow `source(name)`, for `with_fields`. Empty if no parameter is a struct."""
+    return "".join(
+        f"__device__ jax_ext_probe::Parameter<{at}, decltype({name})>::Type* jax_ext_struct_{at};\n"
+        for at, parameter in enumerate(parameters)
+        if parameter.kind == "struct"
+    )
+
+
+def with_fields(parameters: Sequence[ParameterType], debug_ptx: str) -> tuple[ParameterType, ...]:
+    types = dwarf.Types(debug_ptx)
+    return tuple(
+        x._replace(fields=types.fields_behind(f"jax_ext_struct_{at}")) if x.kind == "struct" else x
+        for at, x in enumerate(parameters)
+    )
