@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 
 import jax
@@ -154,8 +154,9 @@ def expects_device_api(groups: np.ndarray, mesh: Mesh | AbstractMesh) -> bool:
     return isinstance(mesh, Mesh) and not why_out_of_reach(groups, mesh)
 
 
-def host_count() -> int:
-    return len(set(map(_host_of, jax.devices())))
+def host_count(devices: Iterable[object] | None = None) -> int:
+    """Of `devices`, or else of the whole job."""
+    return len(set(map(_host_of, jax.devices() if devices is None else devices)))
 
 
 def _host_of(device: object) -> int:

@@ -1,12 +1,14 @@
 """Every difference between the JAX versions that we support, and all use of its private parts."""
 
 import functools
-from collections.abc import Callable
+import inspect
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax.version
 import jaxlib.version
-from jax._src import distributed, xla_bridge
+from jax._src import array, compiler, distributed, xla_bridge
+from jax._src.export import _export
 from jaxlib import _jax, xla_client
 
 HloSharding: Any = xla_client.HloSharding
@@ -27,6 +29,51 @@ def from_dlpack_capsule(capsule: Any, device: Any, device_type: int) -> Any:
 def key_value_store() -> Any:
     """The coordinator's, under jax.distributed."""
     return distributed.global_state.client
+
+
+def process_id() -> int | None:
+    """Under jax.distributed. Unlike `jax.process_index`, it leaves the back ends alone."""
+    return distributed.global_state.process_id if key_value_store() else None
+
+
+def declare_stable(target: str) -> None:
+    """Lets `jax.export` store a custom call without being told to."""
+    _export._CUSTOM_CALL_TARGETS_GUARANTEED_STABLE.add(target)
+
+
+def before_compiling(prepare: Callable[[Any, Mapping[str, object]], Any]) -> None:
+    """Has JAX compile `prepare(module, compiler_options)` in place of each module."""
+    compile_module = compiler.compile_or_get_cached
+    signature = inspect.signature(compile_module)
+
+    @functools.wraps(compile_module)
+    def prepared(*args: Any, **kwargs: Any) -> Any:
+        call = signature.bind(*args, **kwargs)
+        options = dict(call.arguments["compile_options"].env_option_overrides)
+        call.arguments["computation"] = prepare(call.arguments["computation"], options)
+        return compile_module(*call.args, **call.kwargs)
+
+    compiler.compile_or_get_cached = prepared
+
+
+def rewrite_runtime_errors(rewrite: Callable[[str], str]) -> None:
+    """Passes the message of every JaxRuntimeError through `rewrite`."""
+    error: Any = _jax.JaxRuntimeError
+    initialize = error.__init__
+
+    def rewriting(self: Any, *args: Any, **kwargs: Any) -> None:
+        if args and isinstance(args[0], str):
+            args = rewrite(args[0]), *args[1:]
+        initialize(self, *args, **kwargs)
+
+    error.__init__ = rewriting
+
+
+def before_reading_on_host(choose: Callable[[Any], Any]) -> None:
+    """Makes `np.asarray(x)` and its kin read `choose(x)`. JAX keeps what it has read of each."""
+    kind: Any = array.ArrayImpl
+    read = kind._value.fget
+    kind._value = property(lambda self: read(choose(self)))
 
 
 def expand_unreduced(primitive: Any, expand: Callable[..., Any]) -> None:

@@ -1,7 +1,6 @@
 """Lowers a plan to a self-contained custom call: see "Program format" in docs/architecture.md."""
 
 import hashlib
-import os
 from collections.abc import Sequence
 from typing import Any, cast
 
@@ -18,14 +17,14 @@ from jax_ext._compiler import Binary, Cubin, nccl_header_version
 from jax_ext._launch import Plan
 
 _LAUNCH_TARGET = "jax_ext_launch"
-_COLLECTIVE_TARGET = "jax_ext_collective"
-_UNCAPTURED_TARGET = "jax_ext_uncaptured_collective"
+COLLECTIVE_TARGET = "jax_ext_collective"
+UNCAPTURED_TARGET = "jax_ext_uncaptured_collective"
 
 # JAX holds these until its CUDA plugin loads, so no back end starts here.
 jax.ffi.register_ffi_type("jax_ext_call_site", _native.STATE, platform="CUDA")
 jax.ffi.register_ffi_target(_LAUNCH_TARGET, _native.LAUNCH, platform="CUDA")
-jax.ffi.register_ffi_target(_COLLECTIVE_TARGET, _native.COLLECTIVE, platform="CUDA")
-jax.ffi.register_ffi_target(_UNCAPTURED_TARGET, _native.UNCAPTURED_COLLECTIVE, platform="CUDA")
+jax.ffi.register_ffi_target(COLLECTIVE_TARGET, _native.COLLECTIVE, platform="CUDA")
+jax.ffi.register_ffi_target(UNCAPTURED_TARGET, _native.UNCAPTURED_COLLECTIVE, platform="CUDA")
 
 
 def why_unsupported(plan: Plan) -> str | None:
@@ -75,16 +74,19 @@ def lower(ctx: mlir.LoweringRuleContext, operands: Sequence[Any], plan: Plan) ->
     if plan.team:
         mesh = mesh_of(ctx)
         groups = plan.team._replica_groups(mesh)
-        target = _COLLECTIVE_TARGET if _can_capture(plan, groups, mesh) else _UNCAPTURED_TARGET
+        target = COLLECTIVE_TARGET if _can_capture(plan, groups, mesh) else UNCAPTURED_TARGET
+        binary = build(plan)
         has_device_comm = any(
             isinstance(argument, Team) and parameter.size > _native.TEAM_HEADER_BYTES
-            for argument, parameter in zip(plan.arguments, build(plan).parameters, strict=True)
+            for argument, parameter in zip(plan.arguments, binary.parameters, strict=True)
         )
         stored |= {
             "groups": groups.ravel(),
             "group_size": np.int64(groups.shape[1]),
             "nccl_version": np.int64(nccl_header_version() if has_device_comm else 0),
             "fingerprint": _fingerprint(plan),
+            "multimem": np.int64(binary.uses_multimem),
+            "peer_atomics": np.int64(binary.uses_system_atomics and bool(plan.shared_buffers)),
         }
         if plan.host_call:
             stored["host_call"] = np.array(plan.host_call, np.int64)
@@ -107,12 +109,7 @@ def mesh_of(ctx: mlir.LoweringRuleContext) -> Mesh | AbstractMesh:
 
 
 def _can_capture(plan: Plan, groups: np.ndarray, mesh: Mesh | AbstractMesh) -> bool:
-    """Whether a command buffer may hold the call. It must keep a team's calls in order.
-
-    XLA captures again on one rank alone, which our kernels allow and NCCL's host API does not.
-    """
-    if "scheduling_mode=CONCURRENT" in os.environ.get("XLA_FLAGS", ""):
-        return False
+    """XLA captures again on one rank alone, which our kernels allow and NCCL's host API doesn't."""
     return not plan.host_call or _collective.expects_device_api(groups, mesh)
 
 

@@ -60,15 +60,28 @@ def sum_in_the_heap(mesh):
     return jax.shard_map(on_each, mesh=mesh, in_specs=P("x"), out_specs=P("x"))
 
 
+def checked(mesh):
+    """A mean, slices that the kernel checks, and sizes that the route without one does."""
+
+    def on_each(x, w):
+        other = jnp.arange(RANKS) != jax.lax.axis_index("x")
+        starts, sizes = jnp.zeros(RANKS, int), len(x) * other
+        swapped = jax_ext.ragged_all_to_all(x, 0 * x, starts, sizes, starts, sizes, axis_name="x")
+        wide = jax_ext.ragged_dot(jnp.float32(x), jnp.float32(w)[None], sizes.sum()[None])
+        return [jax_ext.pmean(x, "x"), swapped, wide]
+
+    return jax.shard_map(on_each, mesh=mesh, in_specs=(P("x"), P()), out_specs=P("x"))
+
+
 def export(function, *operands):
     unchecked = [jax.export.DisabledSafetyCheck.custom_call(target) for target in TARGETS]
     exporter = jax.export.export(jax.jit(function), platforms=["cuda"], disabled_checks=unchecked)
     return exporter(*operands)
 
 
-def stored(name):
-    """The program of that name in every format so far."""
-    paths = [FIXTURES / f"format-{n + 1}/{name}.gz" for n in range(_native.FORMAT_VERSION)]
+def stored(name, since=1):
+    """The program of that name in every format that has it."""
+    paths = [FIXTURES / f"format-{n}/{name}.gz" for n in range(since, _native.FORMAT_VERSION + 1)]
     return [jax.export.deserialize(bytearray(gzip.decompress(x.read_bytes()))) for x in paths]
 
 
@@ -86,5 +99,6 @@ if __name__ == "__main__":
         ("ranks", export(on_ranks(mesh), x, w)),
         ("patches", export(patches(mesh), typed(PLANE.images(), P()))),
         ("symmetric", export(sum_in_the_heap(mesh), x)),
+        ("checked", export(checked(mesh), x, w)),
     ]:
         (folder / f"{name}.gz").write_bytes(gzip.compress(exported.serialize(), mtime=0))

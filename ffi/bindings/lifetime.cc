@@ -67,6 +67,7 @@ void PrepareForExit() {
   // Later exit handlers may still use the runtime, and could not start it again.
   [[maybe_unused]] static auto* last = new Runtime::Token(Runtime::Acquire());
   garbage.Close();
+  StopWatchingForFaults();
   cleaner::Wait(kPatience);
   cleaner::Stop();
   cleaner::Wait(kPatience);

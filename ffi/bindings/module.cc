@@ -1,5 +1,9 @@
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
 #include "ffi/bindings/bindings.h"
 #include "ffi/kernels/collectives/workspace_layout.h"
+#include "ffi/runtime/fault_reporter.h"
 #include "ffi/runtime/kernel_call.h"
 #include "ffi/runtime/nccl.h"
 #include "ffi/runtime/timeout.h"
@@ -51,6 +55,14 @@ NB_MODULE(_native, module) {
   module.attr("REGISTER_SEGMENT") =
       Bundle({{"prepare", JaxExtRegisterPrepare}, {"execute", JaxExtRegisterExecute}});
   module.attr("EMPTY") = Bundle({{"execute", JaxExtEmptyExecute}});
+  module.attr("CHECK_ON_CPU") = Bundle({{"execute", JaxExtCheckOnCpu}});
+  module.attr("CHECK_ON_GPU") = Bundle({{"execute", JaxExtCheckOnGpu}});
+  module.attr("BAD_GROUP_SIZES") = int(detail::FaultNote::kBadGroupSizes);
+  module.attr("SLICE_OUT_OF_BOUNDS") = int(detail::FaultNote::kSliceOutOfBounds);
+  module.attr("OTHER_RECEIVE_SIZES") = int(detail::FaultNote::kOtherReceiveSizes);
+  module.attr("SLICES_OVERLAP") = int(detail::FaultNote::kSlicesOverlap);
+  module.def("describe_fault", DescribeFault);
+  module.def("faults", Faults);
   module.def("loaded_nccl_version", nccl::LoadedVersion);
   module.def("timeout_seconds", [] { return Timeout().count(); });
   DefineLifetime(module);

@@ -1,4 +1,5 @@
-// Asks NCCL what it offers on this host's GPUs, through a communicator made for the purpose.
+// Asks the driver and NCCL about this host's GPUs, NCCL through a communicator made for the
+// purpose.
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
@@ -26,8 +27,22 @@ std::pair<std::optional<std::string>, bool> AskNccl(const std::vector<int>& ordi
   return {WhyNoDeviceApi(has), has.multimem};
 }
 
+// Its UUID, and whether its compute mode admits only one process.
+std::pair<nb::bytes, bool> DescribeGpu(int ordinal) {
+  const cuda::Driver& driver = cuda::driver();
+  int device, mode;
+  char uuid[16];
+  cuda::Check(driver.device_get, &device, ordinal);
+  cuda::Check(driver.device_uuid, uuid, device);
+  cuda::Check(driver.device_attribute, &mode, cuda::kDeviceComputeMode, device);
+  return {nb::bytes(uuid, sizeof uuid), mode == cuda::kExclusiveProcess};
+}
+
 }  // namespace
 
-void DefineNcclSupport(nb::module_& module) { module.def("ask_nccl", AskNccl, WithoutGil()); }
+void DefineNcclSupport(nb::module_& module) {
+  module.def("ask_nccl", AskNccl, WithoutGil());
+  module.def("describe_gpu", DescribeGpu);
+}
 
 }  // namespace jax_ext

@@ -3,6 +3,10 @@
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/vector.h>
 
+#include <mutex>
+#include <optional>
+#include <set>
+
 #include "ffi/bindings/bindings.h"
 
 namespace jax_ext {
@@ -12,6 +16,35 @@ template <typename Byte>
 nb::ndarray<nb::numpy, Byte> NumpyBytes(nb::handle owner, uintptr_t address, size_t bytes) {
   return {reinterpret_cast<void*>(address), {bytes}, owner};
 }
+
+// Marks an address as one that JAX has got from us, while it lives.
+class Loan {
+ public:
+  explicit Loan(uintptr_t address) {
+    std::lock_guard lock(mutex_);
+    entry_ = addresses_.insert(address);
+  }
+  Loan(const Loan&) = delete;
+  ~Loan() {
+    std::lock_guard lock(mutex_);
+    addresses_.erase(entry_);
+  }
+
+  static bool Any() {
+    std::lock_guard lock(mutex_);
+    return !addresses_.empty();
+  }
+  static bool Covers(uintptr_t address) {
+    std::lock_guard lock(mutex_);
+    return addresses_.contains(address);
+  }
+
+ private:
+  // Never destroyed: XLA's threads may still release arrays while the process exits.
+  static inline std::mutex& mutex_ = *new std::mutex;
+  static inline std::multiset<uintptr_t>& addresses_ = *new std::multiset<uintptr_t>;
+  std::multiset<uintptr_t>::iterator entry_;
+};
 
 // nanobind's own capsules take the GIL when they are released. XLA releases on its own threads
 // when a run ends, and during the interpreter's exit that would abort the process.
@@ -23,6 +56,7 @@ struct ManagedTensor {
 
   Owner owner;
   std::vector<int64_t> shape;
+  std::optional<Loan> loan;
 };
 
 // A consumer renames the capsule, and calls the deleter itself.
@@ -39,6 +73,7 @@ nb::object DlpackCapsule(const Owner& owner, uintptr_t address, std::vector<int6
   auto managed = std::make_unique<ManagedTensor>();
   managed->deleter = [](ManagedTensor* self) { delete self; };
   managed->owner = owner;
+  managed->loan.emplace(address);
   managed->shape = std::move(shape);
   managed->tensor = {.data = reinterpret_cast<void*>(address),
                      .device = {device.first, device.second},
@@ -57,6 +92,8 @@ void DefineViews(nb::module_& module) {
   module.def("numpy_bytes", NumpyBytes<uint8_t>);
   module.def("read_only_numpy_bytes", NumpyBytes<const uint8_t>);
   module.def("dlpack_capsule", DlpackCapsule);
+  module.def("has_lent", Loan::Any);
+  module.def("is_lent", Loan::Covers);
 }
 
 }  // namespace jax_ext

@@ -11,7 +11,7 @@
 
 namespace jax_ext {
 
-constexpr int64_t kFormatVersion = 1;
+constexpr int64_t kFormatVersion = 2;
 constexpr size_t kMaxTensorRank = 5;
 
 // Where an im2col map's window may start, from the first and the last pixel. The driver takes W

@@ -31,6 +31,9 @@ XLA_FFI_Handler JaxExtCollectiveExecuteUncaptured;
 // A new segment of a symmetric heap.
 XLA_FFI_Handler JaxExtRegisterPrepare, JaxExtRegisterExecute;
 
+// For the checks of the routes without a kernel.
+XLA_FFI_Handler JaxExtCheckOnCpu, JaxExtCheckOnGpu;
+
 // Does nothing: for `explain`'s notes, and to measure what XLA spends on any call.
 XLA_FFI_Handler JaxExtEmptyExecute;
 

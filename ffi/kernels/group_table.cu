@@ -1,6 +1,7 @@
 // Turns group sizes into the table from which a grouped product takes its tiles. This is the only
-// code that sees the caller's sizes: every segment that it writes lies within the rows.
+// code that sees the caller's sizes, and it gives up unless they lie within the rows.
 #include "gemm/groups.h"
+#include "jax_ext/detail/fault.cuh"
 
 using namespace jax_ext::gemm;
 
@@ -51,28 +52,39 @@ __device__ int place_by_length(int rows, const Problem& problem) {
   return place;
 }
 
+// All threads call it. Sums stop at `rows` + 1, so that none wraps.
+__device__ void check_sizes(const int* sizes, const Problem& problem) {
+  const unsigned too_many = problem.rows + 1;
+  unsigned total = 0;
+  for (int i = threadIdx.x; i < problem.listed_groups; i += blockDim.x) {
+    total = min(total + min(unsigned(sizes[i]), too_many), too_many);
+  }
+  if (running_sum(total, too_many).all < too_many) return;
+  jax_ext::detail::give_up(*jax_ext_fault_note, jax_ext::detail::FaultNote::kBadGroupSizes);
+}
+
 // One block, with a thread for each group that the weights hold.
 extern "C" __global__ void __launch_bounds__(1024)
     jax_ext_group_table(const int* sizes, const int* offset, GroupTable* table,
                         const Problem problem) {
   const int group = threadIdx.x, groups = problem.held_groups;
   const unsigned limit = problem.rows;
+  check_sizes(sizes, problem);
   auto size = [&](int listed) -> unsigned {
     const bool exists = 0 <= listed && listed < problem.listed_groups;
-    return exists ? min(max(sizes[listed], 0), problem.rows) : 0;
+    return exists ? sizes[listed] : 0;
   };
 
   const int skipped = HAS_OFFSET ? min(max(*offset, -groups), problem.listed_groups) : 0;
   unsigned start = 0;
   if constexpr (HAS_OFFSET) {
-    for (int i = threadIdx.x; i < skipped; i += blockDim.x) start = min(start + size(i), limit);
+    for (int i = threadIdx.x; i < skipped; i += blockDim.x) start += size(i);
     start = running_sum(start, limit).all;
   }
   // Each thread adds the size of the group before its own, to find where its own starts.
-  const unsigned mine = group < groups ? size(skipped + group) : 0;
+  const int rows = group < groups ? size(skipped + group) : 0;
   const unsigned before = group == 0 ? start : group < groups ? size(skipped + group - 1) : 0;
   const int first_row = running_sum(before, limit).through_mine;
-  const int rows = min(mine, limit - first_row);
 
   Segment* segments = table->segments();
   if (group == 0) table->claimed_tiles = 0;

@@ -47,7 +47,7 @@ __device__ __forceinline__ void clear_rows(Stage& stage, int warpgroup, int firs
 
 __device__ __forceinline__ void consume(Storage& storage, const Problem& problem,
                                         const TensorMap& out, int warp) {
-  using Output = WarpOutput<IN, TILE_N>;
+  using Output = WarpOutput<OUT, TILE_N>;
   Consumer<Config> consumer(storage.ring(), warp / 4);
   Output output(storage.staging[warp]);
   Accumulator<TILE_N> sum;
@@ -60,6 +60,13 @@ __device__ __forceinline__ void consume(Storage& storage, const Problem& problem
     output.store_chunk(chunk, out, unstored.group, tile.row + warp * kWarpRows, tile.column);
   };
 
+  auto store_all = [&]() JAX_EXT_INLINE {
+#pragma unroll
+    for (int chunk = 0; chunk < Output::kChunks; ++chunk) store_chunk(chunk);
+  };
+
+  // A 32-bit result has no room in registers beside the next tile.
+  constexpr bool kStoreDuringNextTile = sizeof(OUT) == 2;
   for (Segment work; (work = storage.control.next(consumer)).rows != kFinished;) {
     auto start = [&](Stage& stage, int step) JAX_EXT_INLINE {
       const int rows = min(work.rows - step * kPanel, kPanel), slices = max(1, (rows + 15) >> 4);
@@ -68,13 +75,14 @@ __device__ __forceinline__ void consume(Storage& storage, const Problem& problem
         consumer.start_product<count.value>(sum, stage, step > 0);
       });
     };
-    consumer.multiply<Output::kChunks>(sum, steps_of(work), start, store_chunk);
+    consumer.multiply<kStoreDuringNextTile ? Output::kChunks : 0>(sum, steps_of(work), start,
+                                                                  store_chunk);
     output.take(sum);
     unstored = work;
+    if constexpr (!kStoreDuringNextTile) store_all();
   }
   consumer.leave_stage();
-#pragma unroll
-  for (int chunk = 0; chunk < Output::kChunks; ++chunk) store_chunk(chunk);
+  if constexpr (kStoreDuringNextTile) store_all();
   finish_stores();
 }
 

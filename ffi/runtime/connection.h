@@ -3,6 +3,7 @@
 
 #include "ffi/runtime/group.h"
 #include "ffi/runtime/memory.h"
+#include "ffi/runtime/window_space.h"
 #include "ffi/runtime/windows.h"
 
 namespace jax_ext {
@@ -29,23 +30,40 @@ class Connection {
              cuda::Stream stream);
   ~Connection();
 
-  // `version` is that of the NCCL headers that a kernel was compiled with, or 0 for none.
-  Metadata* FindMetadata(int version);
-  void CreateDeviceComm(int version);
+  // What a kernel needs of a device communicator.
+  struct Variant {
+    int version = 0;  // Of the NCCL headers that it was compiled with, or 0 if it takes none.
+    bool multimem = false;
 
-  Window Register(const Allocation& allocation);
+    auto operator<=>(const Variant&) const = default;
+  };
+  Metadata* FindMetadata(Variant variant);
+  // It takes the room of a window of one granule.
+  void CreateDeviceComm(Variant variant);
+
+  const WindowSpace& space() const { return space_; }
+  Allocation workspace_allocation() const;
+  // `largest` is the most that any rank gives, and must fit.
+  Window Register(const Allocation& allocation, size_t largest);
   void Deregister(const Window& window);
 
  private:
-  void AddMetadata(int version, Metadata metadata);
+  void AddMetadata(Variant variant, Metadata metadata);
   void Release(void* window);
   bool CommunicatorLives() const;
 
   Device& device_;
   const Group& group_;
   std::unique_ptr<Memory> workspace_;
-  std::map<void*, Tally> windows_;  // By handle.
-  std::map<int, Metadata> metadata_;
+  struct Registered {
+    explicit Registered(size_t offset) : offset(offset) {}
+
+    size_t offset;  // In the space.
+    Tally tally{counters.windows};
+  };
+  std::map<void*, Registered> windows_;  // By handle.
+  std::map<Variant, Metadata> metadata_;
+  WindowSpace space_{SIZE_MAX};
   void* workspace_window_ = nullptr;
   // Where NCCL maps our workspace, and the driver's id for that mapping.
   void* witness_ = nullptr;

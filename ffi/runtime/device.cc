@@ -1,6 +1,9 @@
 #include "ffi/runtime/device.h"
 
 #include <algorithm>
+#include <cstdio>
+
+#include "ffi/runtime/fault_reporter.h"
 
 namespace jax_ext {
 namespace {
@@ -24,6 +27,12 @@ LoadedKernel::LoadedKernel(const KernelImage& image, int device_shared_bytes) {
   max_dynamic_shared_bytes_ = device_shared_bytes - static_bytes;
   Check(driver().set_function_attribute, function_, cuda::kFunctionMaxDynamicSharedBytes,
         max_dynamic_shared_bytes_);
+}
+
+void* LoadedKernel::FindVariable(const char* name) const {
+  void* address;
+  size_t size;
+  return driver().get_variable(&address, &size, module_.get(), name) ? nullptr : address;
 }
 
 void LoadedKernel::CheckFits(const LaunchShape& shape) const {
@@ -74,8 +83,29 @@ Device::~Device() {
   {
     Scope scope(*this);
     kernels_.clear();
+    faults_.reset();
   }
   driver().release_context(device_);
+}
+
+uint64_t Device::PciAddress() const {
+  return uint64_t(Attribute(cuda::kDevicePciDomain)) << 16 | Attribute(cuda::kDevicePciBus) << 8 |
+         Attribute(cuda::kDevicePciDevice);
+}
+
+bool Device::MayUseAtomicsOn(uint64_t pci_address) const {
+  char text[32];
+  std::snprintf(text, sizeof text, "%x:%x:%x.0", unsigned(pci_address >> 16),
+                unsigned(pci_address >> 8 & 255), unsigned(pci_address & 255));
+  int peer, supported;
+  if (pci_address == PciAddress() || driver().device_at(&peer, text)) return true;
+  Check(driver().peer_attribute, &supported, cuda::kPeerNativeAtomics, device_, peer);
+  return supported;
+}
+
+FaultReporter& Device::faults() {
+  std::call_once(has_faults_, [&] { faults_ = std::make_unique<FaultReporter>(*this); });
+  return *faults_;
 }
 
 void Device::CheckAllBlocksResident(const LoadedKernel& kernel, const LaunchShape& shape) const {
@@ -103,7 +133,7 @@ void Device::CheckCanRun(const KernelImage& image) const {
   }
   int major = Attribute(cuda::kDeviceCapabilityMajor);
   int minor = Attribute(cuda::kDeviceCapabilityMinor);
-  if (major != image.capability / 10 || minor < image.capability % 10) {
+  if (image.capability && (major != image.capability / 10 || minor < image.capability % 10)) {
     Fail("the kernel was built for sm_", image.capability, ", but this GPU is sm_", major, minor,
          "; lower the program again on this machine");
   }
@@ -115,7 +145,18 @@ const LoadedKernel& Device::Load(const KernelImage& image) {
   CheckCanRun(image);
   Scope scope(*this);
   int shared_bytes = Attribute(cuda::kDeviceMaxSharedBytes);
-  return kernels_.try_emplace(std::string(image.digest), image, shared_bytes).first->second;
+  auto loaded = kernels_.try_emplace(std::string(image.digest), image, shared_bytes).first;
+  try {
+    if (void* variable = loaded->second.FindVariable("jax_ext_fault_note")) {
+      detail::FaultNote* note = faults().NewNote();
+      faults().Remember(note, 0, image.name);
+      Fill(this, variable, &note, sizeof note);
+    }
+  } catch (...) {
+    kernels_.erase(loaded);
+    throw;
+  }
+  return loaded->second;
 }
 
 void EncodeWithDriver(const TensorMapFields& fields, void* address, void* descriptor) {

@@ -14,11 +14,14 @@
 
 namespace jax_ext {
 
+class FaultReporter;
+
 struct KernelImage {
   std::string_view digest;  // Of the cubin and the symbol.
   std::string_view cubin;
   std::string_view symbol;
-  int64_t capability;  // 90 for Hopper.
+  int64_t capability;     // 90 for Hopper, or 0 for PTX that suits any GPU.
+  std::string_view name;  // In messages.
 };
 
 struct LaunchShape {
@@ -32,6 +35,8 @@ class LoadedKernel {
  public:
   LoadedKernel(const KernelImage& image, int device_shared_bytes);
 
+  // The address of one of its module's variables, or null.
+  void* FindVariable(const char* name) const;
   void CheckFits(const LaunchShape& shape) const;
   int BlocksPerMultiprocessor(const LaunchShape& shape) const;
   void Launch(const LaunchShape& shape, void** parameters, cuda::Stream stream) const;
@@ -66,6 +71,13 @@ class Device {
 
   int ordinal() const { return ordinal_; }
 
+  // Equal in all processes of a host, whichever GPUs they see.
+  uint64_t PciAddress() const;
+  // False if the driver says that atomics do not reach that GPU. It cannot say for a hidden one.
+  bool MayUseAtomicsOn(uint64_t pci_address) const;
+
+  FaultReporter& faults();
+
   // Blocks that wait for each other must all be on the device at once.
   void CheckAllBlocksResident(const LoadedKernel& kernel, const LaunchShape& shape) const;
 
@@ -81,6 +93,8 @@ class Device {
   cuda::Context context_;
   std::mutex mutex_;
   std::map<std::string, LoadedKernel, std::less<>> kernels_;
+  std::once_flag has_faults_;
+  std::unique_ptr<FaultReporter> faults_;
 };
 
 void EncodeWithDriver(const TensorMapFields& fields, void* address, void* descriptor);

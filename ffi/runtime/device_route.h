@@ -42,17 +42,26 @@ class DeviceRoute final : private Peers {
   std::span<const std::byte> Metadata() const override;
   const void* Table(void* address, const TensorMapFields* map) const override;
 
-  void Select(uint64_t fingerprint, int nccl_version);
+  // Null stands for the registration of a segment.
+  void Select(const KernelCall* call);
   void Join(const Capture& capture, uint64_t run, cuda::Stream stream, auto then);
   void Reconnect();
-  void DropHeapWindows();
+  void DropWindows();
+  void AgreeOnHeapWindows();
+  void WithRoom(auto body);
+  void CheckRoom(size_t bytes);
+  Window Register(const Allocation& allocation);
+  void CreateDeviceComm();
+  void CheckPeerAtomics();
   Need FindNeed(const Capture& capture);
-  void ShareBuffers(const KernelCall& call, Buffers buffers);
+  // Whether the call has any.
+  bool ShareBuffers(const KernelCall& call, Buffers buffers);
   SharedLayout Share(void* buffer, bool symmetric);
   SharedLayout ShareFromXla(void* buffer);
   SharedLayout ShareFromHeap(void* buffer);
   void Publish(const PeerTables::Key& key, std::span<const uint64_t> content);
   std::array<Note, kMaxRanks> Meet(Need need, WindowTable::Place place = {});
+  std::vector<uint64_t> Gather(uint64_t word);
   WindowTable::Backend WindowBackend();
   PeerTables::Backend TableBackend();
 
@@ -62,7 +71,7 @@ class DeviceRoute final : private Peers {
   const int rank_, size_;
 
   // Graphs refer to these, so they outlast a connection.
-  FaultReporter faults_;
+  detail::FaultNote* const fault_note_;
   std::deque<Memory> table_chunks_;
   PeerTables tables_;
   std::optional<Connection> connection_;
@@ -70,10 +79,15 @@ class DeviceRoute final : private Peers {
   std::map<uint64_t, Window> heap_windows_;  // By segment tag.
   uint64_t heap_windows_hash_ = 0;
 
+  // The run at hand. Its program keeps the calls alive.
+  uint64_t run_ = 0;
+  uint64_t pass_ = 0;  // Counts the times that a run's buffers were shared from the start.
+  std::vector<std::pair<const KernelCall*, std::vector<void*>>> shared_in_run_;
+
   // The call at hand.
-  uint64_t run_ = 0, fingerprint_ = 0;
-  int nccl_version_ = 0;
-  bool with_multimem_ = false;
+  const KernelCall* call_ = nullptr;
+  uint64_t fingerprint_ = 0;
+  Connection::Variant variant_;
   const Connection::Metadata* launched_ = nullptr;
   cuda::Stream stream_;
 };

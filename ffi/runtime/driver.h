@@ -16,6 +16,10 @@ using Module = struct OpaqueModule*;
 using Stream = struct OpaqueStream*;
 
 constexpr int kDeviceMultiprocessors = 16;
+constexpr int kDeviceComputeMode = 20, kExclusiveProcess = 3;
+constexpr int kDevicePciBus = 33;
+constexpr int kDevicePciDevice = 34;
+constexpr int kDevicePciDomain = 50;
 constexpr int kDeviceCapabilityMajor = 75;
 constexpr int kDeviceCapabilityMinor = 76;
 constexpr int kDeviceMaxSharedBytes = 97;
@@ -24,6 +28,7 @@ constexpr int kFunctionStaticSharedBytes = 1;
 constexpr int kFunctionMaxDynamicSharedBytes = 8;
 constexpr int kLaunchClusterDimension = 4;
 constexpr int kLaunchProgrammaticSerialization = 6;
+constexpr int kPeerNativeAtomics = 3;
 constexpr int kPointerMemoryType = 2;
 constexpr int kPointerOnDevice = 3;
 constexpr int kPointerOnHost = 4;
@@ -55,6 +60,9 @@ struct Driver {
   Call<Result, const char**> error_string{library, "cuGetErrorString"};
   Call<int*, int> device_get{library, "cuDeviceGet"};
   Call<int*, int, int> device_attribute{library, "cuDeviceGetAttribute"};
+  Call<char*, int> device_uuid{library, "cuDeviceGetUuid_v2"};
+  Call<int*, const char*> device_at{library, "cuDeviceGetByPCIBusId"};
+  Call<int*, int, int, int> peer_attribute{library, "cuDeviceGetP2PAttribute"};
   Call<Context*, int> retain_context{library, "cuDevicePrimaryCtxRetain"};
   Call<int> release_context{library, "cuDevicePrimaryCtxRelease_v2"};
   Call<Context> push_context{library, "cuCtxPushCurrent_v2"};
@@ -62,6 +70,7 @@ struct Driver {
   Call<Module*, const void*> load_module{library, "cuModuleLoadData"};
   Call<Module> unload_module{library, "cuModuleUnload"};
   Call<Function*, Module, const char*> get_function{library, "cuModuleGetFunction"};
+  Call<void**, size_t*, Module, const char*> get_variable{library, "cuModuleGetGlobal_v2"};
   Call<int*, int, Function> function_attribute{library, "cuFuncGetAttribute"};
   Call<Function, int, int> set_function_attribute{library, "cuFuncSetAttribute"};
   Call<const LaunchConfig*, Function, void**, void**> launch{library, "cuLaunchKernelEx"};

@@ -3,35 +3,119 @@
 #include <atomic>
 #include <condition_variable>
 #include <cstdio>
+#include <set>
 
 namespace jax_ext {
+namespace {
 
 using namespace std::chrono_literals;
 using detail::FaultNote;
 
-FaultReporter::FaultReporter(const Device& device)
-    : memory_(&device, Memory::kPinned, sizeof(FaultNote), counters.workspace_bytes),
-      note_(new (memory_.data()) FaultNote{}),
-      thread_([this](std::stop_token stop) { Patrol(stop); }) {}
+constexpr size_t kPageNotes = 4096;
 
-void FaultReporter::Remember(unsigned call, const std::string& name) {
-  std::lock_guard lock(mutex_);
-  names_.try_emplace(call, name);
+// Never destroyed: other threads may still report while the process exits.
+struct Log {
+  std::mutex reporters_mutex;  // Taken before a reporter's own, and that before the next.
+  std::set<FaultReporter*> reporters;
+  bool is_watching = true;
+  std::mutex lines_mutex;
+  std::vector<std::string> lines;
+}& fault_log = *new Log;
+
+}  // namespace
+
+std::string DescribeFault(uint64_t fault) {
+  const int peer = int(unsigned(fault) >> FaultNote::kPeerShift) - 1;
+  const std::string rank = peer < 0 ? "a rank" : Message("rank ", peer);
+  switch (fault % (1 << FaultNote::kPeerShift)) {
+    case FaultNote::kLateRank:
+      return rank + " did not arrive within JAX_EXT_TIMEOUT_S";
+    case FaultNote::kOtherCall:
+      return rank + " is in a different collective, or one of another shape";
+    case FaultNote::kFailedRank:
+      return rank + " found a fault in its arguments; see its error";
+    case FaultNote::kLateMbarrier:
+      return "Mbarrier::wait did not end within JAX_EXT_TIMEOUT_S; check the count of arrivals, "
+             "the parity, and the bytes in arrive_expecting";
+    case FaultNote::kBadGroupSizes:
+      return "group_sizes has a negative entry, or adds up to more than the rows; clip it first";
+    case FaultNote::kSliceOutOfBounds:
+      return "a slice has a negative size, or lies outside operand or its receiver's output; "
+             "correct input_offsets, send_sizes and output_offsets, or enlarge output";
+    case FaultNote::kOtherReceiveSizes:
+      return "recv_sizes differs from what the ranks send; pass the all_to_all of send_sizes";
+    case FaultNote::kSlicesOverlap:
+      return "two slices are sent to the same row of one output; correct output_offsets";
+    default:
+      return Message("it gave up with the unknown code ", unsigned(fault));
+  }
 }
 
-void FaultReporter::Patrol(std::stop_token stop) {
-  std::condition_variable_any stopped;
-  std::unique_lock lock(mutex_);
-  uint64_t fault;
-  while (!(fault = std::atomic_ref(note_->fault))) {
-    if (stopped.wait_for(lock, stop, 200ms, [&] { return stop.stop_requested(); })) return;
+std::vector<std::string> Faults() {
+  {
+    std::lock_guard lock(fault_log.reporters_mutex);
+    for (FaultReporter* reporter : fault_log.reporters) reporter->Poll();
   }
-  std::fprintf(stderr, "jax_ext kernel '%s': %s. It ends with an illegal-address error.\n",
-               names_[fault >> 32].c_str(),
-               unsigned(fault) == FaultNote::kLateRank
-                   ? "a rank did not arrive within JAX_EXT_TIMEOUT_S"
-                   : "another rank is in a different collective");
-  std::atomic_ref(note_->printed) = 1;
+  std::lock_guard lock(fault_log.lines_mutex);
+  return fault_log.lines;
+}
+
+void StopWatchingForFaults() {
+  std::lock_guard lock(fault_log.reporters_mutex);
+  fault_log.is_watching = false;
+}
+
+FaultReporter::FaultReporter(const Device& device)
+    : device_(device), thread_([this](std::stop_token stop) {
+        std::condition_variable_any stopped;
+        std::mutex unshared;
+        std::unique_lock lock(unshared);
+        while (!stopped.wait_for(lock, stop, 200ms, [&] { return stop.stop_requested(); })) {
+          std::lock_guard lock(fault_log.reporters_mutex);
+          if (fault_log.is_watching) Poll();
+        }
+      }) {
+  std::lock_guard lock(fault_log.reporters_mutex);
+  fault_log.reporters.insert(this);
+}
+
+FaultReporter::~FaultReporter() {
+  std::lock_guard lock(fault_log.reporters_mutex);
+  Poll();
+  fault_log.reporters.erase(this);
+}
+
+FaultNote* FaultReporter::NewNote(std::optional<int> rank) {
+  // Allocating can wait for the GPU, and that for Poll, so it has a lock of its own.
+  std::lock_guard pages_lock(pages_mutex_);
+  if (notes_ % kPageNotes == 0) {
+    pages_.emplace_back(&device_, Memory::kPinned, kPageNotes * sizeof(FaultNote),
+                        counters.fault_note_bytes);
+  }
+  auto* note = new (pages_.back().data() + notes_++ % kPageNotes * sizeof(FaultNote)) FaultNote{};
+  std::lock_guard lock(mutex_);
+  writers_.emplace(note, Writer{rank});
+  return note;
+}
+
+void FaultReporter::Remember(FaultNote* note, unsigned call, std::string_view name) {
+  std::lock_guard lock(mutex_);
+  writers_.at(note).names.try_emplace(call, name);
+}
+
+void FaultReporter::Poll() {
+  std::lock_guard lock(mutex_);
+  for (auto& [note, writer] : writers_) {
+    const uint64_t fault = std::atomic_ref(note->fault);
+    if (!fault || std::atomic_ref(note->printed)) continue;
+    std::string line = Message("jax_ext kernel '", writer.names[fault >> FaultNote::kCallShift],
+                               "' on ", writer.rank ? Message("rank ", *writer.rank, ", ") : "",
+                               "GPU ", device_.ordinal(), ": ", DescribeFault(fault));
+    std::fprintf(stderr, "%s\n", line.c_str());
+    std::lock_guard lines_lock(fault_log.lines_mutex);
+    fault_log.lines.push_back(std::move(line));
+    std::atomic_ref(note->printed) = 1;
+  }
 }
 
 }  // namespace jax_ext

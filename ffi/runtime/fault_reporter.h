@@ -1,30 +1,50 @@
-// Prints why a collective kernel gave up. A kernel cannot do that itself: an assertion is a
-// function call, and any call makes ptxas serialise all of a kernel's wgmma instructions.
+// Tells why a kernel gave up, which the GPU itself reports only as an illegal address.
 #pragma once
 
+#include <deque>
 #include <thread>
+#include <vector>
 
 #include "ffi/runtime/memory.h"
 
 namespace jax_ext {
 
+// The reason and the fix. `fault` is that of a FaultNote.
+std::string DescribeFault(uint64_t fault);
+
+// A line for each fault that this process's kernels have had. Each is also printed, once.
+std::vector<std::string> Faults();
+
+// Stops the threads that watch, since the driver's exit handlers may unmap the notes.
+void StopWatchingForFaults();
+
+// Watches the notes of one GPU.
 class FaultReporter {
  public:
   explicit FaultReporter(const Device& device);
+  ~FaultReporter();
 
-  // For a kernel's `Team`.
-  detail::FaultNote* note() const { return note_; }
+  // For one module, or with `rank` for one team. It lasts as long as this does.
+  detail::FaultNote* NewNote(std::optional<int> rank = std::nullopt);
 
-  // Before a kernel runs with this `call` in its `Team`.
-  void Remember(unsigned call, const std::string& name);
+  // Before a kernel can write to `note`. `call` is that of its `Team`, or 0.
+  void Remember(detail::FaultNote* note, unsigned call, std::string_view name);
 
  private:
-  void Patrol(std::stop_token stop);
+  struct Writer {
+    std::optional<int> rank;
+    std::map<unsigned, std::string> names{};
+  };
 
-  Memory memory_;
-  detail::FaultNote* note_;
+  friend std::vector<std::string> Faults();
+  void Poll();
+
+  const Device& device_;
+  std::mutex pages_mutex_;
+  std::deque<Memory> pages_;
+  size_t notes_ = 0;
   std::mutex mutex_;
-  std::map<unsigned, std::string> names_;
+  std::map<detail::FaultNote*, Writer> writers_;
   std::jthread thread_;
 };
 

@@ -24,6 +24,7 @@ struct Group {
   std::optional<std::string> why_no_device_route{};
   std::exception_ptr failed_set_up{};
 
+  std::optional<bool> has_peer_atomics{};  // Once a kernel has needed them.
   bool has_announced_route = false;
 };
 

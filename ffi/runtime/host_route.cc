@@ -2,18 +2,27 @@
 
 #include <algorithm>
 
+#include "ffi/runtime/compare_calls.h"
 #include "ffi/runtime/counters.h"
+#include "ffi/runtime/fault_reporter.h"
 
 namespace jax_ext {
 namespace {
 
 using cuda::driver;
+using detail::FaultNote;
 
 enum Pattern : int64_t { kAllReduce, kReduceScatter, kAllGather, kAllToAll, kPermute };
 
 // In every built-in's cubin: see ffi/kernels/collectives/host_route.cuh.
-constexpr std::string_view kGiveUp = "jax_ext_give_up", kConvert = "jax_ext_convert";
+constexpr std::string_view kConvert = "jax_ext_convert";
 constexpr size_t kStagingBytes = 32 << 20, kWideBytes = 4;
+
+int Ask(nccl::Comm comm, const nccl::Api::Call<nccl::Comm, int*>& call) {
+  int answer;
+  nccl::Check(comm, call, comm, &answer);
+  return answer;
+}
 
 }  // namespace
 
@@ -42,14 +51,23 @@ struct HostRoute::Request {
 };
 
 HostRoute::HostRoute(Device& device, nccl::Comm comm)
-    : device_(device), comm_(comm), watchdog_(device) {
-  nccl::Check(comm, nccl::api().rank, comm, &rank_);
-  nccl::Check(comm, nccl::api().ranks, comm, &size_);
-}
+    : device_(device),
+      comm_(comm),
+      rank_(Ask(comm, nccl::api().rank)),
+      size_(Ask(comm, nccl::api().ranks)),
+      fault_note_(device.faults().NewNote(rank_)),
+      compare_calls_(device.Load(
+          {kCompareCallsSymbol, kCompareCallsPtx, kCompareCallsSymbol, 0, kCompareCallsSymbol})),
+      calls_(&device, Memory::kDevice, size_ * sizeof(uint64_t), counters.workspace_bytes),
+      watchdog_(device, *fault_note_, [this](cuda::Stream stream) {
+        uint64_t zero = 0;
+        std::vector<void*> nulls(6, &zero);
+        compare_calls_.Launch({}, nulls.data(), stream);
+      }) {}
 
 void HostRoute::Initialize(const KernelCall& call, Buffers buffers) {
   watchdog_.set_timeout(Timeout());
-  call.LoadSibling(device_, kGiveUp);
+  device_.faults().Remember(fault_note_, call.collective->fingerprint, call.name);
   if (!Request(call, buffers, size_, nullptr).narrow_bytes) return;
   call.LoadSibling(device_, kConvert);
   if (!staging_)
@@ -58,7 +76,8 @@ void HostRoute::Initialize(const KernelCall& call, Buffers buffers) {
 
 void HostRoute::Launch(const KernelCall& call, Buffers buffers, cuda::Stream stream) {
   Request request(call, buffers, size_, stream);
-  watchdog_.Watch(stream, call.name, call.LoadSibling(device_, kGiveUp), [&] {
+  watchdog_.Watch(stream, call.collective->fingerprint, [&] {
+    CompareCalls(call.collective->fingerprint, stream);
     if (request.pattern == kAllToAll || request.pattern == kPermute) {
       SendAndReceive(request);
     } else if (request.pattern == kAllGather) {
@@ -71,6 +90,22 @@ void HostRoute::Launch(const KernelCall& call, Buffers buffers, cuda::Stream str
     }
   });
   ++counters.host_calls;
+}
+
+// NCCL takes each rank's sizes on trust. This exchange has one size, whatever the ranks call, and
+// it is on the stream, so that it also covers a graph's replays and the branches of a `cond`.
+void HostRoute::CompareCalls(uint64_t fingerprint, cuda::Stream stream) {
+  constexpr int kBytes = 1;  // ncclUint8
+  auto* calls = reinterpret_cast<uint64_t*>(calls_.data());
+  cuda::Check(driver().write_value, stream, calls + rank_, fingerprint, 0);
+  nccl::Check(comm_, nccl::api().all_gather, calls + rank_, calls, sizeof fingerprint, kBytes,
+              comm_, stream);
+  int ranks = size_;
+  FaultNote* note = fault_note_;
+  uint64_t fault = fingerprint << FaultNote::kCallShift | FaultNote::kOtherCall;
+  uint64_t blame = 1 << FaultNote::kPeerShift;
+  void* parameters[] = {&calls, &ranks, &fingerprint, &note, &fault, &blame};
+  compare_calls_.Launch({}, parameters, stream);
 }
 
 void HostRoute::Reduce(const Request& request, const void* from, void* to, size_t count) {

@@ -19,13 +19,17 @@ class HostRoute {
  private:
   struct Request;
 
+  void CompareCalls(uint64_t fingerprint, cuda::Stream stream);
   void Reduce(const Request& request, const void* from, void* to, size_t count);
   void ReduceWidened(const Request& request, const LoadedKernel& convert);
   void SendAndReceive(const Request& request);
 
   Device& device_;
   nccl::Comm comm_;
-  int rank_, size_;
+  const int rank_, size_;
+  detail::FaultNote* const fault_note_;
+  const LoadedKernel& compare_calls_;
+  Memory calls_;  // Each rank's fingerprint.
   std::optional<Memory> staging_;
   Watchdog watchdog_;
 };

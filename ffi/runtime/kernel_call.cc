@@ -20,8 +20,9 @@ std::shared_ptr<const std::string> KeepCubin(const std::string& digest, std::str
 }  // namespace
 
 KernelCall::KernelCall(const Attributes& attributes) {
-  if (auto format = attributes.Integer("format"); format != kFormatVersion) {
-    Fail("the program is stored in format ", format, ", but this jax_ext reads format ",
+  const int64_t format = attributes.Integer("format");
+  if (format < 1 || format > kFormatVersion) {
+    Fail("the program is stored in format ", format, ", but this jax_ext reads formats 1 to ",
          kFormatVersion, "; upgrade jax_ext");
   }
   auto list = [&](std::string_view name) {
@@ -53,6 +54,12 @@ KernelCall::KernelCall(const Attributes& attributes) {
                 int(attributes.Integer("nccl_version")),
                 optional_list("host_call"),
                 optional_list("symmetric")};
+  if (format == 1) {  // It did not say, and this was its one built-in with atomics.
+    collective->uses_peer_atomics = symbol_ == "jax_ext_all_gather_matmul";
+  } else {
+    collective->uses_multimem = attributes.Integer("multimem");
+    collective->uses_peer_atomics = attributes.Integer("peer_atomics");
+  }
   if (int64_t size = collective->group_size; size < 1 || collective->groups.size() % size != 0) {
     Fail("the stored groups are not of size ", size);
   }
@@ -65,13 +72,13 @@ void KernelCall::CheckCount(Buffers buffers) const {
 }
 
 const LoadedKernel& KernelCall::Load(Device& device) const {
-  const LoadedKernel& kernel = device.Load({digest_, *cubin_, symbol_, capability_});
+  const LoadedKernel& kernel = device.Load({digest_, *cubin_, symbol_, capability_, name});
   kernel.CheckFits(shape);
   return kernel;
 }
 
 const LoadedKernel& KernelCall::LoadSibling(Device& device, std::string_view symbol) const {
-  return device.Load({digest_ + std::string(symbol), *cubin_, symbol, capability_});
+  return device.Load({digest_ + std::string(symbol), *cubin_, symbol, capability_, name});
 }
 
 void KernelCall::Launch(Device& device, Buffers buffers, cuda::Stream stream, Peers* peers) const {

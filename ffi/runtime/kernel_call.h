@@ -30,6 +30,7 @@ class KernelCall {
     int nccl_version;
     std::vector<int64_t> host_call;
     std::vector<int64_t> symmetric;  // The shared buffers that must lie in a symmetric heap.
+    bool uses_multimem = true, uses_peer_atomics = false;
   };
 
   explicit KernelCall(const Attributes& attributes);

@@ -35,9 +35,10 @@ std::optional<std::string> WhyOlderThan(int needed) {
 }
 
 void Finish(Comm comm, const char* call, Result result) {
-  while (result == kInProgress) {
-    std::this_thread::yield();
+  // Making a window or a device communicator returns success even while its thread still works.
+  for (bool asks = comm && (!result || result == kInProgress); asks;) {
     if (Result failure = api().async_error(comm, &result)) result = failure;
+    if ((asks = result == kInProgress)) std::this_thread::yield();
   }
   if (result) Fail(call, " failed: ", api().error_string(result), ". ", api().last_error(comm));
 }

@@ -7,14 +7,17 @@ namespace jax_ext {
 namespace {
 
 using cuda::driver;
+using detail::FaultNote;
 using namespace std::chrono_literals;
 
 constexpr auto kGrace = 5s;
 
 }  // namespace
 
-Watchdog::Watchdog(Device& device)
+Watchdog::Watchdog(Device& device, FaultNote& note, std::function<void(cuda::Stream)> end_context)
     : device_(device),
+      note_(note),
+      end_context_(std::move(end_context)),
       progress_memory_(&device, Memory::kPinned, sizeof(Progress), counters.workspace_bytes),
       timeout_(Timeout()) {
   // The driver lowers this to the highest there is, whose queue the stuck work does not block.
@@ -30,8 +33,7 @@ Watchdog::~Watchdog() {
   driver().destroy_stream(side_stream_);
 }
 
-void Watchdog::Watch(cuda::Stream stream, std::string_view name, const LoadedKernel& give_up,
-                     const std::function<void()>& enqueue) {
+void Watchdog::Watch(cuda::Stream stream, unsigned call, const std::function<void()>& enqueue) {
   auto write = [&](volatile uint64_t& word, uint64_t value) {
     cuda::Check(driver().write_value, stream, const_cast<uint64_t*>(&word), value, 0);
   };
@@ -39,9 +41,8 @@ void Watchdog::Watch(cuda::Stream stream, std::string_view name, const LoadedKer
     enqueuing_ = false;
     write(progress_->running, 0);
   };
-  const auto& operation = *operations_.try_emplace(&give_up, name).first;
   write(progress_->started, 1);
-  write(progress_->running, reinterpret_cast<uintptr_t>(&operation));
+  write(progress_->running, uint64_t(call) << FaultNote::kCallShift | FaultNote::kLateRank);
   enqueuing_ = true;
   try {
     enqueue();
@@ -56,29 +57,28 @@ void Watchdog::Patrol(std::stop_token stop) {
   for (auto since = std::chrono::steady_clock::now(); !stop.stop_requested();) {
     std::this_thread::sleep_for(100ms);
     auto now = std::chrono::steady_clock::now();
-    auto* operation = reinterpret_cast<const Operations::value_type*>(progress_->running);
-    if (!operation || progress_->started) {
+    const uint64_t fault = progress_->running;
+    if (!fault || progress_->started) {
       progress_->started = 0;
       since = now;
     } else if (now - since > timeout_.load()) {
-      return GiveUp(*operation);
+      return GiveUp(fault);
     }
   }
 }
 
-void Watchdog::GiveUp(const Operations::value_type& operation) {
+void Watchdog::GiveUp(uint64_t fault) {
+  unsigned long long none = 0;  // A kernel's own reason says more.
+  std::atomic_ref(note_.fault).compare_exchange_strong(none, fault);
   // Its exception is dropped: the device has then failed already, and its user hears of that.
   auto ended = std::async(std::launch::async, [&] {
     Device::Scope scope(device_);
-    operation.first->Launch({}, nullptr, side_stream_);
+    end_context_(side_stream_);
     driver().synchronize_stream(side_stream_);
   });
   std::this_thread::sleep_for(kGrace);
   if (ended.wait_for(0s) == std::future_status::ready && !enqueuing_) return;
-  std::fprintf(stderr,
-               "jax_ext kernel '%s': a rank did not arrive within JAX_EXT_TIMEOUT_S, and the "
-               "driver is stuck; ending the process\n",
-               operation.second.c_str());
+  std::fputs("jax_ext: the driver is stuck too; ending the process\n", stderr);
   std::_Exit(1);
 }
 

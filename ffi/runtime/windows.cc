@@ -17,7 +17,10 @@ bool IsSymmetric(const SharedLayout& layout, int ranks) {
 }
 
 void WindowTable::Trim() {
-  if (entries_.size() < kCapacity) return;
+  if (entries_.size() >= kCapacity) Clear();
+}
+
+void WindowTable::Clear() {
   for (; !entries_.empty(); entries_.pop_back()) backend_.deregister_window(entries_.back().window);
 }
 
@@ -30,7 +33,8 @@ SharedLayout WindowTable::Share(const Allocation& allocation, void* buffer) {
   // A rank that has a window keeps to it, so that its buffer has one address throughout a run.
   auto unregistered = [](const Place& note) { return note.window < 0; };
   if (std::ranges::any_of(notes, unregistered)) {
-    entries_.push_back({allocation, backend_.register_window(allocation)});
+    const Allocation given = found == entries_.end() ? allocation : Allocation{};
+    entries_.push_back({given, backend_.register_window(given)});
     for (auto& note : notes) {
       if (unregistered(note)) note.window = entries_.size() - 1;
     }

@@ -44,6 +44,7 @@ class WindowTable {
 
   struct Backend {
     std::function<Places(Place)> all_gather;
+    // The allocation is empty on a rank that only joins in, to spare the windows' space.
     std::function<Window(const Allocation&)> register_window;
     std::function<void(const Window&)> deregister_window;
   };
@@ -53,6 +54,7 @@ class WindowTable {
   // Call between runs, since it invalidates what Share returned. All ranks trim alike,
   // because their tables have the same length.
   void Trim();
+  void Clear();
 
   SharedLayout Share(const Allocation& allocation, void* buffer);
 

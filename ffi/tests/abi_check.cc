@@ -19,6 +19,12 @@ namespace ours = jax_ext::nccl;
   static_assert(offsetof(Ours, our_field) == offsetof(Theirs, their_field))
 
 static_assert(driver::kDeviceMultiprocessors == CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
+static_assert(driver::kDeviceComputeMode == CU_DEVICE_ATTRIBUTE_COMPUTE_MODE);
+static_assert(driver::kExclusiveProcess == CU_COMPUTEMODE_EXCLUSIVE_PROCESS);
+static_assert(driver::kDevicePciBus == CU_DEVICE_ATTRIBUTE_PCI_BUS_ID);
+static_assert(driver::kDevicePciDevice == CU_DEVICE_ATTRIBUTE_PCI_DEVICE_ID);
+static_assert(driver::kDevicePciDomain == CU_DEVICE_ATTRIBUTE_PCI_DOMAIN_ID);
+static_assert(driver::kPeerNativeAtomics == CU_DEVICE_P2P_ATTRIBUTE_NATIVE_ATOMIC_SUPPORTED);
 static_assert(driver::kDeviceCapabilityMajor == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR);
 static_assert(driver::kDeviceCapabilityMinor == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
 static_assert(driver::kDeviceMaxSharedBytes ==

@@ -3,12 +3,13 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <barrier>
 #include <cstring>
+#include <future>
 #include <map>
 #include <memory>
 #include <set>
 
+#include "ffi/runtime/timeout.h"
 #include "ffi/tests/check.h"
 
 using namespace jax_ext;
@@ -20,18 +21,19 @@ void* jax_ext::FindLoadedNccl() { return dlopen(nullptr, RTLD_NOW); }
 namespace {
 
 // Windows map nothing, but have addresses that no allocation has.
-constexpr uintptr_t kWindowBytes = 1ull << 32, kRankBytes = 1ull << 44, kMapped = 1ull << 60;
+constexpr uintptr_t kGranule = 2 << 20, kRegionBytes = 1ull << 44, kMapped = 1ull << 60;
 
 struct World {
-  explicit World(int ranks) : ranks(ranks), barrier(ranks) {}
+  World(int ranks, fake_gpu::Machine machine) : ranks(ranks), machine(machine), sizes(ranks) {}
 
   int ranks;
-  std::barrier<> barrier;
+  fake_gpu::Machine machine;
+  Gatherer<size_t> sizes;
 };
 
 struct FakeWindow {
   nccl::Comm comm;
-  uintptr_t base;
+  uintptr_t offset, size;
 };
 
 struct Range {
@@ -90,10 +92,37 @@ struct nccl::OpaqueComm {
   std::shared_ptr<World> world;
   int rank;
   uint64_t hash;
-  uintptr_t first_window = kMapped + ++ids * 8 * kRankBytes;
-  std::map<uintptr_t, FakeWindow> windows{};
+  uintptr_t first_window = kMapped + ++ids * kRegionBytes;
+  std::map<uintptr_t, FakeWindow> windows{};  // By offset.
+  std::future<int> in_progress{};
 
-  uintptr_t Mapping(const FakeWindow& window, int peer) { return window.base + peer * kRankBytes; }
+  uintptr_t Mapping(const FakeWindow& window, int peer) {
+    return first_window + peer * world->machine.window_space + window.offset;
+  }
+
+  // As in NCCL's dev_runtime.cc: the first gap for the largest size, with no comparison of offsets.
+  int Register(size_t size, FakeWindow** window) {
+    const size_t largest = std::ranges::max(world->sizes(rank, size));
+    uintptr_t offset = 0;
+    for (const auto& [start, other] : windows) {
+      if (start - offset >= largest) break;
+      offset = (start + other.size + kGranule - 1) / kGranule * kGranule;
+    }
+    if (offset + largest > world->machine.window_space) return 3;
+    *window = &(windows[offset] = {this, offset, largest});
+    AddRange(Mapping(**window, rank), size);
+    return 0;
+  }
+
+  int Start(auto job) {
+    CHECK(!in_progress.valid());
+    if (!world->machine.is_non_blocking) return job();
+    in_progress = std::async(std::launch::async, [job] {
+      std::this_thread::sleep_for(std::chrono::milliseconds(5));
+      return job();
+    });
+    return 0;
+  }
 };
 
 extern "C" {
@@ -102,7 +131,12 @@ using cuda::Stream;
 
 int cuDriverGetVersion(int* version) { return Give(version, 13000); }
 int cuDeviceGet(int* device, int ordinal) { return Give(device, ordinal); }
-int cuDeviceGetAttribute(int* value, int attribute, int) {
+int cuDeviceGetByPCIBusId(int* device, const char*) { return Give(device, 0); }
+int cuDeviceGetP2PAttribute(int* value, int, int, int) {
+  return Give(value, fake_gpu::has_peer_atomics.load());
+}
+int cuDeviceGetAttribute(int* value, int attribute, int device) {
+  if (attribute == cuda::kDevicePciBus) return Give(value, device);
   return Give(value, attribute == cuda::kDeviceCapabilityMajor ? 9 : 1024);
 }
 int cuDevicePrimaryCtxRetain(cuda::Context*, int) { return ++live_objects, 0; }
@@ -114,6 +148,7 @@ int cuModuleUnload(void* module) { return Free(module); }
 int cuModuleGetFunction(void** function, void* module, const char*) {
   return Give(function, module);
 }
+int cuModuleGetGlobal_v2(void**, size_t*, void*, const char*) { return 500; }
 int cuFuncGetAttribute(int* value, int, void*) { return Give(value, 1024); }
 int cuFuncSetAttribute(void*, int, int) { return 0; }
 int cuLaunchKernelEx(const cuda::LaunchConfig*, void* function, void**, void**) {
@@ -157,6 +192,13 @@ int cuPointerGetAttribute(uint64_t* id, int, uintptr_t address) {
 }
 
 int ncclGetVersion(int* version) { return Give(version, nccl::kLayoutVersion); }
+const char* ncclGetErrorString(int) { return "planted"; }
+const char* ncclGetLastError(nccl::Comm) { return ""; }
+int ncclCommGetAsyncError(nccl::Comm comm, int* result) {
+  if (!comm->in_progress.valid()) return Give(result, 0);
+  const bool is_ready = comm->in_progress.wait_for(Seconds(0)) == std::future_status::ready;
+  return Give(result, is_ready ? comm->in_progress.get() : nccl::kInProgress);
+}
 int ncclMemAlloc(void** address, size_t size) {
   return fake_gpu::is_full ? 1 : Allocate(address, size);
 }
@@ -165,22 +207,19 @@ int ncclMemFree(void* address) { return Free(address); }
 int ncclCommQueryProperties(nccl::Comm comm, nccl::Properties* properties) {
   properties->rank = comm->rank, properties->ranks = comm->world->ranks;
   properties->device_api = true, properties->lsa_teams = 1, properties->hash = comm->hash;
+  properties->multimem = comm->world->machine.has_multimem;
   return 0;
 }
 
 int ncclCommWindowRegister(nccl::Comm comm, void*, size_t size, FakeWindow** window, int) {
-  comm->world->barrier.arrive_and_wait();
-  uintptr_t base = comm->first_window;
-  while (comm->windows.contains(base)) base += kWindowBytes;
-  *window = &(comm->windows[base] = {comm, base});
-  AddRange(comm->Mapping(**window, comm->rank), size);
-  return 0;
+  *window = nullptr;
+  return comm->Start([=] { return comm->Register(size, window); });
 }
 
 int ncclCommWindowDeregister(nccl::Comm comm, FakeWindow* window) {
   CHECK(window->comm == comm);
   RemoveRange(comm->Mapping(*window, comm->rank));
-  comm->windows.erase(uintptr_t(window->base));
+  comm->windows.erase(uintptr_t(window->offset));
   return 0;
 }
 
@@ -188,10 +227,18 @@ int ncclGetPeerDevicePointer(FakeWindow* window, size_t offset, int peer, uintpt
   return Give(address, window->comm->Mapping(*window, peer) + offset);
 }
 
+int ncclGetLsaMultimemDevicePointer(FakeWindow* window, size_t offset, uintptr_t* address) {
+  return Give(address, kMapped / 2 + window->offset + offset);
+}
+
 // A device communicator here is its window, and a number that no other has.
-int ncclDevCommCreate(nccl::Comm comm, const void*, FakeWindow** device_comm) {
-  device_comm[1] = reinterpret_cast<FakeWindow*>(++ids);
-  return ncclCommWindowRegister(comm, nullptr, 1, device_comm, 0);
+int ncclDevCommCreate(nccl::Comm comm, const nccl::Requirements* needs, FakeWindow** device_comm) {
+  fake_gpu::multimem_requests += needs->lsa_multimem;
+  if (needs->lsa_multimem && comm->world->machine.refuses_multimem) return 1;
+  return comm->Start([=] {
+    device_comm[1] = reinterpret_cast<FakeWindow*>(++ids);
+    return comm->Register(1, device_comm);
+  });
 }
 
 int ncclDevCommDestroy(nccl::Comm comm, FakeWindow* const* device_comm) {
@@ -200,8 +247,16 @@ int ncclDevCommDestroy(nccl::Comm comm, FakeWindow* const* device_comm) {
 
 }  // extern "C"
 
-std::vector<nccl::Comm> fake_gpu::NewCommunicators(int ranks) {
-  auto world = std::make_shared<World>(ranks);
+void* fake_gpu::NewAllocation(size_t size) {
+  const uintptr_t address = kMapped + ++ids * kRegionBytes;
+  AddRange(address, size);
+  return reinterpret_cast<void*>(address);
+}
+
+void fake_gpu::DeleteAllocation(void* address) { RemoveRange(uintptr_t(address)); }
+
+std::vector<nccl::Comm> fake_gpu::NewCommunicators(int ranks, Machine machine) {
+  auto world = std::make_shared<World>(ranks, machine);
   const uint64_t hash = uint64_t(getpid()) << 32 | ++ids;
   std::vector<nccl::Comm> comms;
   for (int rank = 0; rank < ranks; ++rank) comms.push_back(new nccl::OpaqueComm{world, rank, hash});
@@ -210,7 +265,7 @@ std::vector<nccl::Comm> fake_gpu::NewCommunicators(int ranks) {
 
 std::vector<uintptr_t> fake_gpu::WindowOffsets(nccl::Comm comm) {
   std::vector<uintptr_t> offsets;
-  for (const auto& [base, _] : comm->windows) offsets.push_back(base - comm->first_window);
+  for (const auto& [offset, _] : comm->windows) offsets.push_back(offset);
   return offsets;
 }
 

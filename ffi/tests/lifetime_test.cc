@@ -1,76 +1,10 @@
-// The production runtime on a fake GPU. Each rank's thread stands for a process.
+// Starting and stopping the production runtime, on a fake GPU.
 #include <algorithm>
 #include <random>
 
-#include "ffi/runtime/cleaner.h"
-#include "ffi/runtime/program.h"
-#include "ffi/tests/check.h"
-#include "ffi/tests/fake_gpu.h"
-
-using namespace jax_ext;
-using namespace std::chrono_literals;
+#include "ffi/tests/fake_programs.h"
 
 namespace {
-
-constexpr int kRanks = 3;
-using Words = std::vector<int64_t>;
-
-// A collective on one symmetric array, or on no buffer.
-StoredAttributes Collective(bool takes_device_comm, bool takes_array) {
-  constexpr int64_t kTeam = 3, kShared = 4;
-  StoredAttributes attributes;
-  attributes.values = {
-      {"format", kFormatVersion},
-      {"name", "k"},
-      {"cubin", ""},
-      {"symbol", "k"},
-      {"digest", "k"},
-      {"capability", 90},
-      {"grid", Words{1, 1, 1}},
-      {"block", Words{32, 1, 1}},
-      {"cluster", Words{1, 1, 1}},
-      {"shared_memory", 0},
-      {"start_early", 0},
-      {"parameters", takes_array ? Words{kTeam, 48, kShared, 0} : Words{kTeam, 48}},
-      {"buffer_count", 1},
-      {"symmetric", Words{0}},
-      {"groups", Words{0, 1, 2}},
-      {"group_size", kRanks},
-      {"fingerprint", 1},
-      {"nccl_version", int64_t(takes_device_comm ? nccl::kLayoutVersion : 0)},
-  };
-  return attributes;
-}
-
-std::unique_ptr<Program> Compile(Runtime::Token runtime, nccl::Comm comm, bool takes_device_comm,
-                                 void* array = nullptr) {
-  auto program = std::make_unique<Program>(std::move(runtime), 0, comm);
-  program->Append(Collective(takes_device_comm, array), {array});
-  return program;
-}
-
-void Run(Program& program, bool capture = false) {
-  program.Initialize(nullptr);
-  fake_gpu::is_capturing = capture;
-  program.Execute(nullptr);
-}
-
-void CheckAllIsFreed() {
-  CHECK(cleaner::Wait(30s) && fake_gpu::live_objects == 0);
-  CHECK(!counters.runtimes && !counters.modules && !counters.windows && !counters.workspace_bytes);
-  CHECK(!counters.bytes_held && !counters.bytes_in_use);
-}
-
-template <typename Body>
-void OnCommunicators(Body body) {
-  auto comms = fake_gpu::NewCommunicators(kRanks);
-  OnRanks(kRanks, [&](int rank) {
-    Runtime::Source process;
-    body(process, comms[rank], rank);
-  });
-  CheckAllIsFreed();
-  for (nccl::Comm comm : comms) fake_gpu::Destroy(comm);
-}
 
 void ThreadsShareOneRuntime() {
   OnRanks(4, [](int) {
@@ -203,15 +137,19 @@ void XlaReplacesItsCommunicator() {
 }
 
 void AKernelThatGivesUpIsAnswered() {
+  using detail::FaultNote;
   Device device(0);
-  FaultReporter healthy(device), failing(device);
-  failing.Remember(7, "planted");
-  std::atomic_ref(failing.note()->fault) = 7ull << 32 | detail::FaultNote::kLateRank;
-  for (int waits = 0; !std::atomic_ref(failing.note()->printed); ++waits) {
+  FaultNote *healthy = device.faults().NewNote(), *failing = device.faults().NewNote(2);
+  device.faults().Remember(failing, 7, "planted");
+  std::atomic_ref(failing->fault) =
+      7ull << FaultNote::kCallShift | 2 << FaultNote::kPeerShift | FaultNote::kLateRank;
+  for (int waits = 0; !std::atomic_ref(failing->printed); ++waits) {
     CHECK(waits < 3000);
     std::this_thread::sleep_for(10ms);
   }
-  CHECK(!healthy.note()->printed);
+  CHECK(!healthy->printed && Faults().size() == 1);
+  CHECK(
+      Faults()[0].starts_with("jax_ext kernel 'planted' on rank 2, GPU 0: rank 1 did not arrive"));
 }
 
 void NothingRunsAfterTheStop() {

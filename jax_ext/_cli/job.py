@@ -81,7 +81,7 @@ def _team_size(devices: int) -> int:
 
 
 def spans_hosts(mesh: Mesh) -> bool:
-    return any(len(set(map(_collective._host_of, team))) > 1 for team in mesh.devices)
+    return any(_collective.host_count(team) > 1 for team in mesh.devices)
 
 
 def why_unfused(mesh: Mesh) -> str | None:

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 import jax
 import jaxlib.version
-from cuda.bindings import driver as driver_bindings
 from cuda.bindings import nvrtc as nvrtc_bindings
 from cuda.pathfinder import DynamicLibNotFoundError, load_nvidia_dynamic_lib
 
@@ -63,17 +62,12 @@ def why_driver_fails() -> str | None:
 
 
 def gpu_uuid(device: Any) -> str:
-    uuid = ctypes.create_string_buffer(16)
-    if status := ctypes.CDLL(_DRIVER).cuDeviceGetUuid_v2(uuid, _views.ordinal(device)):
-        raise RuntimeError(f"cuDeviceGetUuid failed for {device} with code {status}")
-    return uuid.raw.hex()
+    return _native.describe_gpu(_views.ordinal(device))[0].hex()
 
 
 def is_exclusive(device: Any) -> bool:
     """Whether the GPU's compute mode admits only one process."""
-    attribute = driver_bindings.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_MODE
-    _, mode = driver_bindings.cuDeviceGetAttribute(attribute, _views.ordinal(device))
-    return bool(mode == driver_bindings.CUcomputemode.CU_COMPUTEMODE_EXCLUSIVE_PROCESS)
+    return _native.describe_gpu(_views.ordinal(device))[1]
 
 
 def why_no_gpu() -> str | None:

@@ -1,12 +1,7 @@
-// The kernels that ffi/runtime/host_route.cc runs around NCCL's own.
+// The kernel that ffi/runtime/host_route.cc runs around NCCL's own.
 #pragma once
 
 #include "reduction.cuh"
-
-extern "C" __global__ void jax_ext_give_up() {
-  __assertfail("a rank did not arrive within JAX_EXT_TIMEOUT_S", "jax_ext", 0, JAX_EXT_KERNEL_NAME,
-               1);
-}
 
 // Converts one row for each blockIdx.y. Narrow rows are `stride` apart, and wide ones are dense.
 extern "C" __global__ void jax_ext_convert(T* narrow_rows, Wide* wide_rows, size_t count,

@@ -102,7 +102,7 @@ class Mailbox {
   __device__ __forceinline__ void await(Place from) const {
     unsigned char& flags = inbox(team_.rank, from.peer).zero_halves[from.slot];
     unsigned sent;
-    for (uint64_t since = 0;; team_.check_deadline(since)) {
+    for (uint64_t since = 0;; team_.check_deadline(since, from.peer)) {
       asm volatile("ld.relaxed.sys.global.u8 %0, [%1];" : "=r"(sent) : "l"(&flags) : "memory");
       if (zero_halves(load(slot(from))) == sent) break;
     }

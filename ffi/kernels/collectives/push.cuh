@@ -56,7 +56,7 @@ __device__ __forceinline__ void push(const BasicTeam& team, const Routes& routes
   __syncthreads();  // Every thread has read the count.
   if (thread == 0) mailbox.count(use);
   receive(false);
-  team.check_call(parts[ITEMS].low);
+  team.check_call(parts[ITEMS].low, thread);
 
   if constexpr (REDUCES) {
 #pragma unroll

@@ -3,10 +3,15 @@
 
 #include "workspace_layout.h"
 
-enum { kSum, kMax, kMin };
+enum { kSum, kMax, kMin, kMean };
+
+constexpr bool kAdds = OPERATION == kSum || OPERATION == kMean;
 
 // Floats are compared as integers, so that NaN wins and -0 is below +0, on NCCL's host API too.
-constexpr bool kComparesFloats = IS_FLOAT && OPERATION != kSum;
+constexpr bool kComparesFloats = IS_FLOAT && !kAdds;
+
+// A mean's terms are scaled by a power of two, which is exact, so that their sum cannot overflow.
+constexpr float kMeanScale = RANKS <= 2 ? 0.5f : RANKS <= 4 ? 0.25f : 0.125f;
 
 // Swaps a float's bits with an integer that has its order.
 __device__ __forceinline__ int ordered(int bits) { return bits < 0 ? bits ^ 0x7fffffff : bits; }
@@ -16,6 +21,8 @@ __device__ __forceinline__ Wide widen(T value) {
     const float number = value;
     if (number != number) return OPERATION == kMax ? 0x7fffffff : 0x80000000;
     return ordered(__float_as_int(number));
+  } else if constexpr (OPERATION == kMean) {
+    return float(value) * kMeanScale;
   } else {
     return Wide(value);
   }
@@ -24,13 +31,15 @@ __device__ __forceinline__ Wide widen(T value) {
 __device__ __forceinline__ T narrow(Wide value) {
   if constexpr (kComparesFloats) {
     return T(__int_as_float(ordered(value)));
+  } else if constexpr (OPERATION == kMean) {
+    return T(value / (RANKS * kMeanScale));
   } else {
     return T(value);
   }
 }
 
 __device__ __forceinline__ Wide combine(Wide a, Wide b) {
-  if constexpr (OPERATION == kSum) {
+  if constexpr (kAdds) {
     return a + b;
   } else {
     return (a > b) == (OPERATION == kMax) ? a : b;

@@ -31,6 +31,7 @@ constexpr int kProgressSlots = 256;
 struct alignas(128) ProgressCounters {
   unsigned counts[kProgressSlots][8];  // One for each sender.
   unsigned finished_blocks;
+  unsigned finished_senders[kProgressSlots][8];  // This rank's own, for each receiver.
 };
 
 }  // namespace jax_ext::detail

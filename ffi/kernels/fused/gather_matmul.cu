@@ -80,7 +80,9 @@ __device__ __forceinline__ void send(const BasicTeam& team, const Problem& probl
 #pragma unroll 1
     for (int band = 0; band < problem.bands; ++band) {
       send_band(problem, x, to, band, sender);
-      if (peer != team.rank && threadIdx.x % 32 == 0) Progress(team).increment(peer, band);
+      if (peer != team.rank && threadIdx.x % 32 == 0) {
+        Progress(team).arrive(peer, band, kSenders * gridDim.x);
+      }
     }
   }
 }
@@ -97,7 +99,7 @@ __device__ __forceinline__ void produce(Storage& storage, const BasicTeam& team,
 #pragma unroll 1
     for (int step = 0, band = 0; step < tiles.steps; ++step) {
       if (tile.batch != whole && step == band * problem.band_steps) {
-        Progress(team).await(tile.batch, band++, kSenders * gridDim.x);
+        Progress(team).await(tile.batch, band++, 1);
         asm volatile("fence.proxy.async.global;" ::: "memory");
       }
       producer.load_step(tiles.step_bytes,

@@ -15,8 +15,16 @@ class Progress {
   __device__ __forceinline__ explicit Progress(const BasicTeam& team) : team_(team) {}
 
   // Both publish the writes that precede the call, on this thread or through a barrier.
-  __device__ __forceinline__ void increment(int peer, int slot) const {
-    asm volatile("red.release.sys.global.add.u32 [%0], 1;" ::"l"(&sent_to(peer, slot)) : "memory");
+  //
+  // The last of `senders` calls sets the counter to 1. They count each other in their own rank's
+  // memory, since PCIe may carry no atomics.
+  __device__ __forceinline__ void arrive(int peer, int slot, unsigned senders) const {
+    unsigned before;
+    asm volatile("fence.acq_rel.sys; atom.acquire.gpu.global.inc.u32 %0, [%1], %2;"
+                 : "=r"(before)
+                 : "l"(&counters(team_.rank).finished_senders[slot][peer]), "r"(senders - 1)
+                 : "memory");
+    if (before == senders - 1) set(peer, slot, 1);
   }
   __device__ __forceinline__ void set(int peer, int slot, unsigned value) const {
     asm volatile("st.release.sys.global.u32 [%0], %1;" ::"l"(&sent_to(peer, slot)), "r"(value)
@@ -25,7 +33,7 @@ class Progress {
 
   __device__ __forceinline__ void await(int sender, int slot, unsigned value) const {
     const unsigned* counter = &counters(team_.rank).counts[slot][sender];
-    for (uint64_t since = 0;; team_.check_deadline(since)) {
+    for (uint64_t since = 0;; team_.check_deadline(since, sender)) {
       unsigned seen;
       asm volatile("ld.acquire.sys.global.u32 %0, [%1];" : "=r"(seen) : "l"(counter) : "memory");
       if (seen >= value) return;

@@ -12,9 +12,9 @@ struct alignas(Unit) Vector {
 extern "C" __global__ void __launch_bounds__(THREADS)
     jax_ext_ragged_all_to_all_transpose(const __grid_constant__ BasicTeam team,
                                         jax_ext::Shared<Unit> source, Vector* result,
-                                        const int* input_offsets, const int* sizes,
-                                        const int* output_offsets, const RaggedProblem problem) {
-  const Slices slices{problem, input_offsets, sizes, output_offsets};
+                                        jax_ext::Shared<const int> vectors,
+                                        const RaggedProblem problem) {
+  const Slices slices(team, vectors, problem);
   const int lane = threadIdx.x % 32, warps = gridDim.x * kWarps;
   const int warp = threadIdx.x / 32 * gridDim.x + blockIdx.x;
   const int64_t units = int64_t{problem.rows_here} * problem.row_units;
@@ -60,5 +60,6 @@ extern "C" __global__ void __launch_bounds__(THREADS)
       if (begin + lane + 32 * item < units) result[begin + lane + 32 * item] = sum;
     }
   }
+  slices.check();
   team.sync_relaxed();
 }

@@ -31,10 +31,9 @@ __device__ __forceinline__ void copy(const Unit* from, Unit* to, int64_t length)
 
 extern "C" __global__ void __launch_bounds__(THREADS)
     jax_ext_ragged_all_to_all(const __grid_constant__ BasicTeam team, const Unit* operand,
-                              jax_ext::Shared<Unit> output, const int* input_offsets,
-                              const int* sizes, const int* output_offsets,
+                              jax_ext::Shared<Unit> output, jax_ext::Shared<const int> vectors,
                               const RaggedProblem problem) {
-  const Slices slices{problem, input_offsets, sizes, output_offsets};
+  const Slices slices(team, vectors, problem);
   const int lane = threadIdx.x % 32;
   int64_t mine = 0;
   for (int i = lane; i < problem.slices; i += 32) mine += slices[i].length;
@@ -57,5 +56,6 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     });
     passed = __shfl_sync(~0u, stop, 31);
   }
+  slices.check();
   team.sync();
 }

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "jax_ext/detail/clock.cuh"
 #include "jax_ext/detail/cluster.cuh"
+#include "jax_ext/detail/fault.cuh"
 
 #ifndef JAX_EXT_TIMEOUT_S
 #define JAX_EXT_TIMEOUT_S 600
@@ -43,14 +43,14 @@ class Mbarrier {
   }
 
   // Waits for the end of a phase: parity 0 for the first, 1 for the second, and so on in turn.
-  // After JAX_EXT_TIMEOUT_S seconds it ends the kernel with an illegal-address error.
+  // After JAX_EXT_TIMEOUT_S seconds it ends the kernel with an error that says so.
   __device__ __forceinline__ void wait(uint32_t parity) {
     if (try_wait(parity)) return;
     const uint64_t deadline =
         detail::nanoseconds() +
         static_cast<uint64_t>((JAX_EXT_TIMEOUT_S + JAX_EXT_MBARRIER_GRACE_S) * 1e9);
     while (!try_wait(parity)) {
-      if (detail::nanoseconds() > deadline) detail::end_kernel();
+      if (detail::nanoseconds() > deadline) detail::end_kernel<detail::FaultNote::kLateMbarrier>();
     }
   }
 

@@ -29,6 +29,7 @@ class Shared {
   // The address for multimem instructions. It is null, on all ranks alike, if the hardware has
   // none or the ranks' buffers are not at one offset in one window.
   __device__ __forceinline__ T* multimem() const {
+    asm volatile("// jax_ext multimem");  // Lowering looks for this, and only then asks NCCL.
     return static_cast<T*>(read(layout_->multimem));
   }
 

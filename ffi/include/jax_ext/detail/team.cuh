@@ -1,7 +1,7 @@
 // The ranks of a collective kernel, and the barrier between them.
 #pragma once
 
-#include "jax_ext/detail/clock.cuh"
+#include "jax_ext/detail/fault.cuh"
 #include "jax_ext/detail/team_layout.h"
 
 namespace jax_ext::detail {
@@ -47,25 +47,25 @@ struct BasicTeam : TeamHeader {
     return first_workspace + peer * workspace_stride;
   }
 
-  // Call in a loop that waits for a peer, with `since` zero at first.
-  __device__ __forceinline__ void check_deadline(uint64_t& since) const {
+  // Call in a loop that waits for `peer`, or for a rank that is not known. `since` starts at zero.
+  __device__ __forceinline__ void check_deadline(uint64_t& since, int peer = -1) const {
     const uint64_t now = nanoseconds();
     if (!since) since = now;
-    if (now > since + timeout_ns) give_up(FaultNote::kLateRank);
+    if (now > since + timeout_ns) give_up(FaultNote::kLateRank, peer);
   }
 
-  __device__ __forceinline__ void check_call(unsigned their_call) const {
-    if (their_call != call) give_up(FaultNote::kOtherCall);
+  __device__ __forceinline__ void check_call(unsigned their_call, int peer) const {
+    if (their_call == call) return;
+    give_up(their_call == ~call ? FaultNote::kFailedRank : FaultNote::kOtherCall, peer);
   }
+
+  // In place of a barrier, for a block that cannot go on. Its twins then give up too.
+  __device__ __forceinline__ void fail(unsigned cause) const;
 
  private:
-  __device__ __forceinline__ void give_up(FaultNote::Cause cause) const {
-    constexpr uint64_t kPatience = 2'000'000'000;
-    volatile FaultNote& note = *fault_note;
-    note.fault = uint64_t(call) << 32 | cause;
-    for (const uint64_t start = nanoseconds();; __nanosleep(1'000'000)) {
-      if (note.printed || nanoseconds() - start > kPatience) end_kernel();
-    }
+  __device__ __forceinline__ void give_up(unsigned cause, int peer) const {
+    detail::give_up(*fault_note, uint64_t(call) << FaultNote::kCallShift |
+                                     unsigned(peer + 1) << FaultNote::kPeerShift | cause);
   }
 
   static __device__ __forceinline__ int thread() {
@@ -96,12 +96,12 @@ class SplitBarrier {
   }
 
   template <bool kRelease>
-  __device__ __forceinline__ void arrive() {
+  __device__ __forceinline__ void arrive(bool has_failed = false) {
     if (!takes_part()) return;
     state(team_.rank).rounds[peer_] = ++round_;
     if (kRelease) asm volatile("fence.acq_rel.sys;" ::: "memory");
     asm volatile("st.relaxed.sys.global.u64 [%0], %1;" ::"l"(&state(peer_).arrivals[team_.rank]),
-                 "l"(uint64_t(team_.call) << 32 | round_)
+                 "l"(uint64_t(has_failed ? ~team_.call : team_.call) << 32 | round_)
                  : "memory");
   }
 
@@ -115,10 +115,10 @@ class SplitBarrier {
                    : "memory");
       // A peer is at most one round behind or ahead, so this holds when the count wraps too.
       if (unsigned(arrival) != round_ - 1) break;
-      if (polls % 64 == 0) team_.check_deadline(since);
+      if (polls % 64 == 0) team_.check_deadline(since, peer_);
     }
     // One that is ahead has checked our call.
-    if (unsigned(arrival) == round_) team_.check_call(arrival >> 32);
+    if (unsigned(arrival) == round_) team_.check_call(arrival >> 32, peer_);
   }
 
  private:
@@ -144,6 +144,12 @@ __device__ __forceinline__ void BasicTeam::meet() const {
   barrier.arrive<kRelease>();
   barrier.wait();
   __syncthreads();
+}
+
+__device__ __forceinline__ void BasicTeam::fail(unsigned cause) const {
+  SplitBarrier(*this).arrive<false>(true);
+  __syncthreads();
+  give_up(cause, -1);
 }
 
 }  // namespace jax_ext::detail

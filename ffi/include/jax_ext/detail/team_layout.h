@@ -2,18 +2,12 @@
 // so they are part of the stored format.
 #pragma once
 
+#include "fault_note.h"
+
 namespace jax_ext::detail {
 
 constexpr int kMaxRanks = 8;
 constexpr int kMaxTeamBlocks = 1024;
-
-// In host memory. A kernel that gives up says why here, and a host thread prints that.
-struct FaultNote {
-  enum Cause : unsigned { kLateRank = 1, kOtherCall };
-
-  unsigned long long fault;  // The kernel's call, above the cause.
-  unsigned printed;
-};
 
 // In a `Team` the ncclDevComm follows directly. Its size depends on NCCL's version.
 struct TeamHeader {

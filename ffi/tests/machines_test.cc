@@ -1,0 +1,135 @@
+// What only a machine with several GPUs would show, on a fake one.
+#include <algorithm>
+
+#include "ffi/tests/fake_programs.h"
+
+namespace {
+
+constexpr size_t kGiB = 1ull << 30;
+
+StoredAttributes With(StoredAttributes attributes, const char* name, auto value) {
+  attributes.values[name] = value;
+  return attributes;
+}
+
+void RunOne(Runtime::Token runtime, nccl::Comm comm, const StoredAttributes& call, int gpu = 0) {
+  Program program(std::move(runtime), gpu, comm);
+  program.Append(call, {nullptr});
+  Run(program);
+}
+
+// One call for each of these buffers of XLA's.
+void RunOnBuffers(Runtime::Token runtime, nccl::Comm comm, const std::vector<void*>& buffers) {
+  Program program(std::move(runtime), 0, comm);
+  for (void* buffer : buffers) {
+    program.Append(With(Collective(false, true), "symmetric", Words{}), {buffer});
+  }
+  Run(program);
+}
+
+void NonBlockingCommunicatorsAreAwaited() {
+  OnCommunicators(
+      [&](Runtime::Source& process, nccl::Comm comm, int) {
+        Runtime::Token runtime = process.Acquire();
+        void* buffer = fake_gpu::NewAllocation(kGiB);
+        RunOne(runtime, comm, Collective(true, false));
+        RunOnBuffers(runtime, comm, {buffer});
+        CHECK(fake_gpu::WindowOffsets(comm).size() == 3);
+        fake_gpu::DeleteAllocation(buffer);
+      },
+      {.is_non_blocking = true});
+}
+
+void ASegmentIsFreedOnOneRankWithinARun() {
+  Gatherer<Heap::Note> notes(kRanks);
+  Gatherer<std::vector<uintptr_t>> offsets(kRanks);
+  OnCommunicators([&](Runtime::Source& process, nccl::Comm comm, int rank) {
+    CallSite site(process.Acquire(), Collective(false, true));
+    Device& device = site.runtime->GetDevice(0);
+    Device::Scope scope(device);
+    auto in_new_segment = [&] {
+      return site.runtime->GetHeap(0, {0}).Allocate(1, 0, [&](Heap::Note note) {
+        note.is_new = note.stage == Heap::kRequest;
+        return notes(rank, note);
+      });
+    };
+    auto initialize = [&](const Heap::Block& block, uint64_t run) {
+      void* buffers[] = {block.address(0)};
+      site.runtime->GetTeam(device, comm).Initialize(site.kernel, buffers, {}, run, nullptr);
+    };
+    auto old = in_new_segment(), first = in_new_segment(), second = in_new_segment();
+    initialize(*old, Team::NewRun());
+    const uint64_t run = Team::NewRun();
+    initialize(*first, run);
+    if (rank == 1) old.reset(), cleaner::Wait(30s);
+    initialize(*second, run);
+    auto mine = fake_gpu::WindowOffsets(comm);
+    CHECK(mine.size() == 3 && std::ranges::count(offsets(rank, mine), mine) == kRanks);
+  });
+}
+
+void LargeWindowsMakeRoomForEachOther() {
+  OnCommunicators([&](Runtime::Source& process, nccl::Comm comm, int rank) {
+    Runtime::Token runtime = process.Acquire();
+    std::vector<void*> large;
+    for (int at = 0; at < 7; ++at) {
+      large.push_back(fake_gpu::NewAllocation(rank == at % kRanks ? 16 * kGiB : kGiB));
+    }
+    for (void* buffer : large) RunOnBuffers(runtime, comm, {buffer});
+    // The last has no room until the space is cleared, and the others must come back.
+    RunOnBuffers(runtime, comm, {large[6], large[0], large[5], large[1]});
+    CHECK(fake_gpu::WindowOffsets(comm).size() == 5);
+    CHECK(FailsWith("NCCL_WIN_STRIDE", [&] { RunOnBuffers(runtime, comm, large); }));
+    RunOnBuffers(runtime, comm, {large[6]});
+    for (void* buffer : large) fake_gpu::DeleteAllocation(buffer);
+  });
+}
+
+void APoolIsNotRegisteredTwice() {
+  OnCommunicators([&](Runtime::Source& process, nccl::Comm comm, int rank) {
+    void *pool = fake_gpu::NewAllocation(60 * kGiB), *other = fake_gpu::NewAllocation(kGiB);
+    RunOnBuffers(process.Acquire(), comm, {pool, rank ? static_cast<char*>(pool) + 256 : other});
+    for (void* buffer : {pool, other}) fake_gpu::DeleteAllocation(buffer);
+  });
+}
+
+void OnlyItsUsersAskForMultimem() {
+  Gatherer<int> requests(kRanks);
+  OnCommunicators(
+      [&](Runtime::Source& process, nccl::Comm comm, int rank) {
+        Runtime::Token runtime = process.Acquire();
+        const StoredAttributes plain = Collective(true, false);
+        RunOne(runtime, comm, plain);
+        CHECK(std::ranges::max(requests(rank, fake_gpu::multimem_requests)) == 0);
+        for (auto user : {With(plain, "multimem", 1), With(plain, "format", 1)}) {
+          CHECK(FailsWith("NCCL_NVLS_ENABLE=0", [&] { RunOne(runtime, comm, user); }));
+        }
+        RunOne(runtime, comm, plain);
+      },
+      {.has_multimem = true, .refuses_multimem = true});
+}
+
+void AtomicsNeedALinkThatCarriesThem(bool carries) {
+  fake_gpu::has_peer_atomics = carries;
+  OnCommunicators([&](Runtime::Source& process, nccl::Comm comm, int rank) {
+    Runtime::Token runtime = process.Acquire();
+    const StoredAttributes plain = Collective(false, false);
+    for (auto user : {With(plain, "peer_atomics", 1),
+                      With(With(plain, "format", 1), "symbol", "jax_ext_all_gather_matmul")}) {
+      CHECK(FailsWith("atomics", [&] { RunOne(runtime, comm, user, rank); }) != carries);
+    }
+    RunOne(runtime, comm, plain, rank);
+  });
+}
+
+}  // namespace
+
+int main() {
+  NonBlockingCommunicatorsAreAwaited();
+  ASegmentIsFreedOnOneRankWithinARun();
+  LargeWindowsMakeRoomForEachOther();
+  APoolIsNotRegisteredTwice();
+  OnlyItsUsersAskForMultimem();
+  AtomicsNeedALinkThatCarriesThem(true);
+  AtomicsNeedALinkThatCarriesThem(false);
+}
