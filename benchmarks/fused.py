@@ -198,11 +198,10 @@ def ragged_sizes(ranks: int) -> dict[str, np.ndarray]:
 
 
 def ragged_case(ranks: int) -> Case:
-    def send(x: jax.Array, y: jax.Array, *vectors: jax.Array) -> jax.Array:
-        here, sizes, there = (vector.astype(np.int32) for vector in vectors)
-        return jax_ext.ragged_all_to_all(x, y, here, sizes, there, sizes, axis_name=AXIS)
+    def send(x: jax.Array, y: jax.Array, slices: jax.Array) -> jax.Array:
+        return jax_ext.ragged_all_to_all(x, y, *slices.astype(np.int32), axis_name=AXIS)
 
-    shapes = [(SENT_ROWS, SENT_COLUMNS), (ranks * SENT_ROWS, SENT_COLUMNS), *[(ranks,)] * 3]
+    shapes = [(SENT_ROWS, SENT_COLUMNS), (ranks * SENT_ROWS, SENT_COLUMNS), (4, ranks)]
     ours, count = lower(send, ranks, *shapes), SENT_ROWS * SENT_COLUMNS
 
     def with_nccl(rank: Rank, sizes: np.ndarray, x: int, y: int, stream: int) -> None:
@@ -220,8 +219,11 @@ def ragged_case(ranks: int) -> Case:
         for way in arena.free:
             x, y = arena.random(count, 0, way), arena.empty(ranks * count, way)
             for name, sizes in ragged_sizes(ranks).items():
-                vectors = [sizes.cumsum(1) - sizes, sizes, sizes.cumsum(0) - sizes]
-                step = ours, [x, y, *(arena.integers(v[rank.index]) for v in vectors), y]
+                vectors = [sizes.cumsum(1) - sizes, sizes, sizes.cumsum(0) - sizes, sizes.T]
+                step = (
+                    ours,
+                    [x, y, arena.integers(np.stack(vectors)[:, rank.index].ravel()), y],
+                )
                 theirs = functools.partial(with_nccl, rank, sizes, x, y)
                 label, work = (name, step) if way == "ours" else (f"NCCL {name} {way}", theirs)
                 found[label] = Way([work], y if name == "even" else None)

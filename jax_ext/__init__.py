@@ -1,6 +1,6 @@
 """CUDA kernels as JAX primitives, and fast operations built on them."""
 
-from jax_ext import _built, fp8, symmetric  # noqa: F401
+from jax_ext import _built, _compiling, fp8, symmetric  # noqa: F401
 from jax_ext._buffer import Buffer
 from jax_ext._collective import Shared, Team
 from jax_ext._compiler import CompileError

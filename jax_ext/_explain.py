@@ -1,5 +1,6 @@
 """`explain`: lowers a function for a GPU, and reads the notes that our calls leave in it."""
 
+import collections
 import itertools
 import math
 import re
@@ -12,6 +13,7 @@ import jax
 
 from jax_ext import _device, _lowering, _routes
 from jax_ext._launch import Plan
+from jax_ext._ops.sharding import auto
 from jax_ext._routes import Choice, Route
 
 _PACKAGE = f"{Path(__file__).parent}/"
@@ -74,15 +76,51 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation
     jitted = fn if isinstance(fn, jax.stages.Wrapped) else jax.jit(fn)
     with _routes.notebook(book := _routes.Notebook()):
         module = jitted.trace(*args, **kwargs).lower(lowering_platforms=("cuda",)).compiler_ir()
+    calls = _calls(module, book)
+    on_shards = _on_shards(jitted, args, kwargs) if any(key for _, key in calls) else {}
+    return Explanation(
+        settled for call, key in calls for settled in _settled(call, on_shards.get(key, set()))
+    )
+
+
+def _calls(module: Any, book: _routes.Notebook) -> list[tuple[Call, object]]:
+    """Each with its `partitioned_as`."""
     functions = {op.sym_name.value: op for op in module.body if hasattr(op, "function_type")}
     calls: list[Call] = []
+    keys = []
     for index, source in _notes(functions["main"], functions, ""):
         match book.notes[index]:
-            case Choice(operation, operands, route, reason, is_final):
+            case Choice(operation, operands, route, reason, is_final, partitioned_as):
                 calls.append(Call(operation, operands, source, route.value, reason, is_final))
+                keys.append(partitioned_as)
             case Plan() as plan if calls[-1].route == Route.KERNEL:
                 calls[-1] = replace(calls[-1], kernels=(*calls[-1].kernels, _kernel(plan)))
-    return Explanation(calls)
+    return list(zip(calls, keys, strict=True))
+
+
+def _on_shards(jitted: Any, args: Any, kwargs: Any) -> dict[object, set[tuple[Call, ...]]]:
+    """Has XLA partition the program, if it is for GPUs that are here."""
+    with _routes.notebook(book := _routes.Notebook(marks=False)):
+        traced = jitted.trace(*args, **kwargs)
+        if not auto.can_partition([*jax.tree.leaves((args, kwargs))]):
+            return {}
+        # Tuning would launch kernels, and wait for the other processes.
+        traced.lower().compile({"xla_gpu_autotune_level": 0, "xla_gpu_shard_autotuning": False})
+    found = collections.defaultdict(set)
+    for key, module, notes in book.shards:
+        found[key].add(tuple(call for call, _ in _calls(module, notes)))
+    return found
+
+
+def _settled(call: Call, outcomes: set[tuple[Call, ...]]) -> list[Call]:
+    """What becomes of a call on its shards. Calls that look alike may be split differently."""
+    if not outcomes:
+        return [call]
+    first, *parts = max(outcomes, key=lambda calls: (len(calls), repr(calls)))
+    return [
+        replace(x, source=call.source, is_final=len(outcomes) == 1)
+        for x in (replace(first, operands=call.operands), *parts)
+    ]
 
 
 def _notes(parent: Any, functions: dict[str, Any], source: str) -> Iterator[tuple[int, str]]:

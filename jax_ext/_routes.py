@@ -3,7 +3,9 @@
 import enum
 import functools
 import os
+import secrets
 import warnings
+import weakref
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -44,14 +46,23 @@ class Choice(NamedTuple):
     route: Route
     reason: str
     is_final: bool
+    # On an Auto mesh, what tells the call apart once XLA has partitioned it.
+    partitioned_as: object = None
 
 
 class Notebook:
     """What `explain` has been told. A custom call marks each note's place in the program."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, marks: bool = True) -> None:
+        """Without `marks` it only keeps fallbacks quiet, and the program can be compiled."""
+        self.marks, self.name = marks, secrets.token_hex()
         self.notes: list[object] = []
+        # For each call that XLA has partitioned: `partitioned_as`, a shard's module and its notes.
+        self.shards: list[tuple[object, Any, Notebook]] = []
+        open_notebooks[self.name] = self
 
+
+open_notebooks = weakref.WeakValueDictionary[str, Notebook]()
 
 # JAX's caches are keyed by it, so a program with notes never stands in for one without.
 notebook = jax.make_user_context(None)
@@ -59,16 +70,22 @@ notebook = jax.make_user_context(None)
 
 def note(fact: object) -> None:
     """Call it while tracing."""
-    if book := notebook.value:
+    if (book := notebook.value) and book.marks:
         jax.ffi.ffi_call(NOTE_TARGET, (), has_side_effect=True)(index=len(book.notes))
         book.notes.append(fact)
 
 
 def note_route(
-    operation: str, operands: Sequence[Any], route: Route, reason: str, *, is_final: bool = True
+    operation: str,
+    operands: Sequence[Any],
+    route: Route,
+    reason: str,
+    *,
+    is_final: bool = True,
+    partitioned_as: object = None,
 ) -> None:
     types = tuple(f"{x.dtype}{list(x.shape)}" for x in operands)
-    note(Choice(operation, types, route, reason, is_final))
+    note(Choice(operation, types, route, reason, is_final, partitioned_as))
 
 
 def note_no_work(operation: str, operands: Sequence[Any]) -> None:

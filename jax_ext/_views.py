@@ -1,5 +1,6 @@
 """Makes JAX and NumPy arrays of memory that something else owns."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -37,9 +38,28 @@ class Bytes(NamedTuple):
 
 def in_jax(memory: Bytes, shape: Sequence[int], dtype: np.dtype[Any], device: Device) -> jax.Array:
     """The memory must be ready, as no stream waits for it."""
+    _read_shared_memory_afresh()
     kind, element = _DEVICE_TYPES[device.platform], (_CODES[dtype], 8 * dtype.itemsize)
     capsule = _native.dlpack_capsule(*memory, shape, element, (kind, device.local_hardware_id))
     return _compat.from_dlpack_capsule(capsule, device, kind)
+
+
+@functools.cache
+def _read_shared_memory_afresh() -> None:
+    """NumPy, another library or a peer may write to it, and JAX would go on showing old values."""
+
+    def copy_if_shared(array: Any) -> Any:
+        if not _native.has_lent() or array.is_deleted() or not array.size:
+            return array
+        # Asking for an address would wait with the GIL.
+        shards = [shard.data for shard in array.block_until_ready().addressable_shards]
+        if not any(_native.is_lent(shard.unsafe_buffer_pointer()) for shard in shards):
+            return array
+        with jax.core.eval_context():
+            copies = jax.device_put(shards, [shard.sharding for shard in shards], may_alias=False)
+            return jax.make_array_from_single_device_arrays(array.shape, array.sharding, copies)
+
+    _compat.before_reading_on_host(copy_if_shared)
 
 
 def in_numpy(

@@ -26,7 +26,8 @@ from jax_ext._ops.collectives.tuning import (
 
 _REDUCED = ("float32", "bfloat16", "float16", "int32", "uint32")
 # In the order of reduction.cuh, with the values of nccl.h.
-_NCCL_OPERATIONS = {"sum": 0, "max": 2, "min": 3}
+_NCCL_OPERATIONS = {"sum": 0, "max": 2, "min": 3, "mean": 0}
+_NCCL_AVERAGE = 4
 _NCCL_TYPES = {"uint8": 1, "int32": 2, "uint32": 3, "float32": 7}
 _ROUTES = np.dtype([("destinations", "i1", 8), ("sources", "i1", 8)])
 
@@ -112,6 +113,9 @@ def _describe(x: Buffer, *, collective: Collective, chosen: Schedule) -> Launch:
     element = x.dtype if pattern.reduces else np.dtype(np.uint8)
     is_float = jnp.issubdtype(element, np.floating)
     wide = _accumulator(element, collective.operation)
+    converts = is_float and wide != element
+    # Converting also scales a mean's terms. Otherwise NCCL does.
+    averages = collective.operation == "mean" and not converts
     chunk_bytes = x.nbytes // (team.size if pattern.scatters else 1)
     return Builtin(
         method=chosen.in_words,
@@ -129,8 +133,8 @@ def _describe(x: Buffer, *, collective: Collective, chosen: Schedule) -> Launch:
             int(pattern),
             chunk_bytes // element.itemsize,
             _NCCL_TYPES[wide.name],
-            _NCCL_OPERATIONS[collective.operation],
-            element.itemsize if is_float and wide != element else 0,
+            _NCCL_AVERAGE if averages else _NCCL_OPERATIONS[collective.operation],
+            element.itemsize if converts else 0,
             *(routes[0, : team.size].tolist() if pattern == Pattern.PERMUTE else ()),
         ),
     )
@@ -164,6 +168,6 @@ def exchange_constants(
 
 def _accumulator(dtype: np.dtype, operation: str) -> np.dtype:
     if jnp.issubdtype(dtype, np.floating):
-        return np.dtype(np.float32 if operation == "sum" else np.int32)
+        return np.dtype(np.float32 if operation in ("sum", "mean") else np.int32)
     # Signed sums use unsigned arithmetic, where overflow is defined to wrap.
     return np.dtype(np.uint32) if operation == "sum" and dtype == np.int32 else dtype

@@ -2,7 +2,8 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+import math
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import jax
@@ -50,7 +51,7 @@ def _result_type(x: ShapedArray, *, collective: Collective, invariant: bool) -> 
 
 
 def _for_derivatives(collective: Collective) -> Collective:
-    if collective.operation != "sum":
+    if collective.operation not in ("sum", "mean"):
         raise NotImplementedError(
             f"{collective.name} has no derivative, as in jax.lax; apply lax.stop_gradient first"
         )
@@ -73,6 +74,8 @@ def _transpose(
     # rank's copy of a sum has a cotangent of its own.
     if invariant and (collective.pattern.gathers or x.aval.mat.varying):
         whole = _types.varying_over(cotangent, x.aval.mat.varying)
+        if collective.operation == "mean":
+            return [whole / collective.team.size]
         return [
             whole[lax.axis_index(collective.team._axes)] if collective.pattern.gathers else whole
         ]
@@ -109,6 +112,8 @@ def _with_lax(x: jax.Array, *, collective: Collective, invariant: bool) -> jax.A
     match collective.pattern:
         case _ if x.size == 0:
             y = jnp.zeros(collective.result_shape(x.shape), x.dtype)
+        case Pattern.ALL_REDUCE if collective.operation == "mean":
+            y = mean_with_lax(x, axes, groups)
         case Pattern.ALL_REDUCE:
             y = getattr(lax, collective.name)(y, axes, axis_index_groups=groups)
         case Pattern.REDUCE_SCATTER:
@@ -120,6 +125,17 @@ def _with_lax(x: jax.Array, *, collective: Collective, invariant: bool) -> jax.A
         case Pattern.PERMUTE:
             y = _ppermute_in_mesh_order(y, axes, collective.pairs)
     return y.astype(x.dtype)
+
+
+def mean_with_lax(x: jax.Array, axis_name: Hashable, groups: Any) -> jax.Array:
+    """Of floats. As in reduction.cuh, the terms are scaled so that their sum cannot overflow."""
+    total = functools.partial(lax.psum, axis_name=axis_name, axis_index_groups=groups)
+    names = axis_name if isinstance(axis_name, tuple | list) else [axis_name]
+    count = math.prod(x.shape[name] for name in names if isinstance(name, int))
+    count *= int(total(1, axis_name=tuple(name for name in names if not isinstance(name, int))))
+    scale = 0.5 ** (count - 1).bit_length()
+    wide = x.astype(np.float32) if x.dtype.itemsize < 4 else x
+    return (total(wide * scale) / (count * scale)).astype(x.dtype)
 
 
 def _ppermute_in_mesh_order(

@@ -42,10 +42,27 @@ def psum(
 def pmean(
     x: Any, axis_name: Hashable, *, axis_index_groups: Sequence[Sequence[int]] | None = None
 ) -> Any:
-    """`psum` over the number of devices summed, as `jax.lax.pmean` defines it."""
-    totals = psum(x, axis_name, axis_index_groups=axis_index_groups)
-    count = psum(1, axis_name, axis_index_groups=axis_index_groups)
-    return jax.tree.map(lambda total: total / count, totals)
+    """The mean over the devices, as `jax.lax.pmean` defines it, even if the sum would overflow."""
+    groups = axis_index_groups
+
+    def mean(leaf: Any) -> Any:
+        dtype = jnp.result_type(leaf)
+        if not isinstance(leaf, Tracer) and not isinstance(
+            leaf, jax.Array | np.ndarray | np.generic
+        ):
+            return lax.pmean(leaf, axis_name, axis_index_groups=groups)  # A Python number.
+        if jnp.issubdtype(dtype, np.inexact):
+            if not isinstance(leaf, Tracer):
+                return primitive.mean_with_lax(jnp.asarray(leaf), axis_name, groups)
+            return _reduce("mean", leaf, axis_name, groups)
+        # Summed in two halves, neither of which can overflow. The result is rounded once.
+        array = jnp.asarray(leaf, dtype if dtype.itemsize >= 4 else np.int32)
+        bits, result = 4 * array.itemsize, jax.eval_shape(lambda x: x / 1, array).dtype
+        halves = [array >> bits, array & (1 << bits) - 1]
+        high, low = (x.astype(result) for x in psum(halves, axis_name, axis_index_groups=groups))
+        return (high * 2.0**bits + low) / psum(1, axis_name, axis_index_groups=groups)
+
+    return jax.tree.map(mean, x)
 
 
 def pmax(
@@ -67,6 +84,8 @@ def _reduce(operation: str, x: Any, axis_name: Hashable, groups: dispatch.Groups
     axes, local = dispatch.split_axes(axis_name)
 
     def with_lax(tree: Any, names: Hashable = axes) -> Any:
+        if operation == "mean":
+            return primitive.mean_with_lax(tree, names, groups)
         return getattr(lax, name)(tree, names, axis_index_groups=groups)
 
     if not axes:
@@ -83,7 +102,7 @@ def _reduce(operation: str, x: Any, axis_name: Hashable, groups: dispatch.Groups
         return primitive.bind(array, reduction, invariant=True)
 
     return dispatch.over_leaves(
-        getattr(lax, name)(x, local),
+        with_lax(x, local) if local else x,
         name,
         Pattern.ALL_REDUCE,
         axes,

@@ -17,7 +17,7 @@ from jax_ext._ops.collectives.reduce import psum
 from jax_ext._ops.collectives.tuning import Pattern
 from jax_ext._ops.fused import norm_kernel
 from jax_ext._ops.fused.rules import Peers, fused_primitive, peers_along
-from jax_ext._ops.products.operands import DType, at_least_float32, check_arrays
+from jax_ext._ops.products.operands import DType, as_arrays, at_least_float32
 from jax_ext._ops.rules import Results
 from jax_ext._types import varying_over
 
@@ -40,8 +40,7 @@ def psum_rms_norm(
       to the dtype of `x`.
     """
     arguments = {"x": x, "residual": residual, "weight": weight}
-    check_arrays("psum_rms_norm", **arguments)
-    x, residual, weight = arrays = [jnp.asarray(value) for value in arguments.values()]
+    x, residual, weight = arrays = [*map(jnp.asarray, as_arrays("psum_rms_norm", **arguments))]
     for argument, array in zip(arguments, arrays, strict=True):
         if not jnp.issubdtype(array.dtype, np.floating):
             raise TypeError(f"psum_rms_norm's {argument} is {array.dtype}; pass floats")

@@ -1,7 +1,7 @@
 """`ragged_all_to_all`: the primitives and their rules.
 
 One primitive sends slices. The other is its transpose: it fetches what lies where they were sent,
-and adds that up. Both take the input offsets, the sizes and the output offsets as `slices`.
+and adds that up. Both take the four vectors of offsets and sizes as `slices`.
 """
 
 from collections.abc import Hashable, Sequence
@@ -17,7 +17,7 @@ from jax_ext import _types
 from jax_ext._collective import checked_groups
 from jax_ext._ops.fused import ragged_kernels, ragged_lax
 from jax_ext._ops.fused.rules import Peers, fused_primitive, peers_along
-from jax_ext._ops.products.operands import as_int32, check_arrays
+from jax_ext._ops.products.operands import as_arrays, as_int32
 from jax_ext._ops.rules import Results
 
 
@@ -34,23 +34,24 @@ def ragged_all_to_all(
 ) -> jax.Array:
     """Sends slices of rows into other devices' `output`, as `jax.lax.ragged_all_to_all` defines it.
 
-    A slice is cut off where either array ends. One with a negative offset or size is not sent.
+    The run fails on all devices if a slice has a negative size or lies outside either array, two
+    are sent to one row, or `recv_sizes` is wrong.
 
     Args:
       operand: The rows to send from, of shape `(N, ...)`.
       output: The rows to write into, of shape `(M, ...)`. The result keeps those that nobody
-        writes. No two slices may be sent to the same row.
+        writes.
       input_offsets: Where each slice starts in `operand`. The first equal share of the slices goes
         to the first device, and so on.
       send_sizes: Each slice's number of rows.
       output_offsets: Where each slice goes in its receiver's `output`.
-      recv_sizes: The sizes of the slices that arrive. The senders' sizes decide, so only its shape
-        is checked.
+      recv_sizes: The sizes of the slices that arrive. That is the `all_to_all` of `send_sizes`.
       axis_name: The name of a `shard_map` or `vmap` axis, or a tuple of names.
       axis_index_groups: Groups of indices along the axis, each of which trades on its own.
     """
-    check_arrays("ragged_all_to_all", operand=operand, output=output)
-    operand, output = jnp.asarray(operand), jnp.asarray(output)
+    operand, output = map(
+        jnp.asarray, as_arrays("ragged_all_to_all", operand=operand, output=output)
+    )
     if not (operand.ndim and output.ndim) or operand.shape[1:] != output.shape[1:]:
         raise TypeError(
             f"ragged_all_to_all's operand has shape {operand.shape} and output has shape "
@@ -70,7 +71,7 @@ def ragged_all_to_all(
     peers = peers_along("ragged_all_to_all", axis_name, [], groups)
     ranks = lax.axis_size(axis_name)
     ranks = ranks if groups is None else len(checked_groups(groups, ranks)[0])
-    *slices, _ = _checked_vectors(
+    slices = _checked_vectors(
         ranks,
         input_offsets=input_offsets,
         send_sizes=send_sizes,
@@ -130,14 +131,13 @@ def _send_jvp(primals: Results, tangents: Sequence[Any], *, peers: Peers) -> Any
 def _send_transpose(
     cotangents: Sequence[Any], operand: Any, output: Any, *slices: jax.Array, peers: Peers
 ) -> list[Any]:
-    (g,), gradients = cotangents, list[Any]([None] * 5)
+    (g,), gradients = cotangents, list[Any]([None] * 6)
     if type(g) is ad.Zero:
         return gradients
-    rows = (operand.aval if ad.is_undefined_primal(operand) else operand).shape[0]
     if ad.is_undefined_primal(operand):
-        gradients[0] = _fetch(g, slices, peers, rows)
+        gradients[0] = _fetch(g, slices, peers, operand.aval.shape[0])
     if ad.is_undefined_primal(output):
-        gradients[1] = ragged_lax.without_received(g, slices, _axis(peers), rows)
+        gradients[1] = ragged_lax.without_received(g, slices, _axis(peers))
     return gradients
 
 
@@ -150,8 +150,8 @@ def _fetch_transpose(
     cotangents: Sequence[Any], source: Any, *slices: jax.Array, peers: Peers, rows: int
 ) -> list[Any]:
     if type(g := cotangents[0]) is ad.Zero:
-        return [None] * 4
-    return [_send(g, jnp.zeros(source.aval.shape, g.dtype), slices, peers), None, None, None]
+        return [None] * 5
+    return [_send(g, jnp.zeros(source.aval.shape, g.dtype), slices, peers), *[None] * 4]
 
 
 send_p = fused_primitive(

@@ -12,10 +12,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_ext import _types
+from jax_ext import _faults, _native, _types
 from jax_ext._ops.products.operands import at_least_float32, ceil_div
 
-type Vectors = Sequence[jax.Array]  # The input offsets, the sizes and the output offsets.
+type Vectors = Sequence[jax.Array]  # Input offsets, send sizes, output offsets, receive sizes.
 
 # For a full array in even shares. More rounds pad less, and each makes the host wait.
 _EVEN_ROUNDS = 4
@@ -45,12 +45,34 @@ class _Runs(NamedTuple):
         return jnp.where(positions[None] < ends[:, -1:], positions[None] + shifts, missing)
 
 
+def _received(slices: Vectors, axis: Axis) -> _Runs:
+    _, sizes, there, _ = (vector.reshape(axis.size, -1) for vector in slices)
+    return _Runs(*jnp.unstack(axis.trade(jnp.stack([there, sizes], 1)), axis=1))
+
+
 def _both_ends(slices: Vectors, rows_here: int, rows_there: int, axis: Axis) -> tuple[_Runs, _Runs]:
-    """What this device sends and what it receives, cut to what lies within both arrays."""
-    here, sizes, there = (vector.reshape(axis.size, -1) for vector in slices)
-    room = jnp.minimum(rows_here - jnp.maximum(here, 0), rows_there - jnp.maximum(there, 0))
-    sizes = jnp.where((here >= 0) & (there >= 0), jnp.maximum(jnp.minimum(sizes, room), 0), 0)
-    return _Runs(here, sizes), _Runs(*jnp.unstack(axis.trade(jnp.stack([there, sizes], 1)), axis=1))
+    """What this device sends and what it receives. ffi/kernels/fused/slices.cuh checks the same."""
+    here, sizes, there, expected = (vector.reshape(axis.size, -1) for vector in slices)
+    received = _received(slices, axis)
+    room = jnp.minimum(rows_here - here, rows_there - there)
+    is_outside = (sizes != 0) & (
+        (jnp.minimum(sizes, jnp.minimum(here, there)) < 0) | (sizes > room)
+    )
+    # Sorted each by themselves, the starts and ends of separate slices alternate.
+    starts, ends = (
+        jnp.sort(jnp.where(received.sizes > 0, x, 0), None)
+        for x in (received.starts, received.starts + received.sizes)
+    )
+    faults = {
+        _native.SLICE_OUT_OF_BOUNDS: is_outside,
+        _native.OTHER_RECEIVE_SIZES: expected != received.sizes,
+        _native.SLICES_OVERLAP: starts[1:] < ends[:-1],
+    }
+    # All devices fail alike, so that none is left waiting.
+    found = lax.pmax(jnp.stack([x.any() for x in faults.values()]).astype(np.int32), axis.name)
+    cause = jnp.asarray([*faults], np.int32)[found.argmax()] * found.max()
+    zero = _faults.check("jax_ext.ragged_all_to_all", cause)
+    return _Runs(here, sizes + zero), received._replace(sizes=received.sizes + zero)
 
 
 def _move(
@@ -71,9 +93,11 @@ def _move(
 
 
 def send(operand: jax.Array, output: jax.Array, slices: Vectors, axis: Axis) -> jax.Array:
-    if not (operand.size and output.size):
+    if not output.size:
         return output
     sent, received = _both_ends(slices, len(operand), len(output), axis)
+    if not operand.size:  # No slice has rows, unless the check fails.
+        return lax.select(sent.sizes.sum() == 0, output, jnp.zeros_like(output))
     return _move(operand, sent, output, received, axis, add=False)
 
 
@@ -86,9 +110,9 @@ def fetch(source: jax.Array, slices: Vectors, axis: Axis, rows: int) -> jax.Arra
     return total.astype(source.dtype)
 
 
-def without_received(output: jax.Array, slices: Vectors, axis: Axis, rows_sent: int) -> jax.Array:
+def without_received(output: jax.Array, slices: Vectors, axis: Axis) -> jax.Array:
     """`output`, with zeros in the rows that a send overwrites."""
-    _, (starts, sizes) = _both_ends(slices, rows_sent, len(output), axis)
+    starts, sizes = _received(slices, axis)
     edges = jnp.zeros(len(output) + 1, np.int32)
     for rows, step in [(starts, 1), (starts + sizes, -1)]:
         edges = edges.at[jnp.where(sizes > 0, rows, 0)].add(step)

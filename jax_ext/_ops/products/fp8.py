@@ -1,9 +1,7 @@
 """Block-scaled e4m3: `quantize`, and `matmul` with its primitive."""
 
-import itertools
 import math
-import string
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -19,14 +17,14 @@ from jax_ext._ops.products import groups as grouping
 from jax_ext._ops.products.fp8_kernel import BLOCK
 from jax_ext._ops.products.operands import (
     DType,
+    as_arrays,
     ceil_div,
-    check_arrays,
     default_precision,
     result_dtype,
     why_no_kernel,
 )
 from jax_ext._ops.products.rules import product_primitive
-from jax_ext._ops.sharding.splits import Subscripts
+from jax_ext._ops.sharding.splits import Shard, Subscripts
 
 type Block = Sequence[int]
 
@@ -50,8 +48,7 @@ def quantize(x: ArrayLike, block: Block = _OF_ROWS) -> tuple[jax.Array, jax.Arra
     Returns:
       `(values, scales)`, as `matmul` takes them. A block's largest magnitude becomes 448.
     """
-    check_arrays("fp8.quantize", x=x)
-    array = jnp.asarray(x)
+    array = jnp.asarray(*as_arrays("fp8.quantize", x=x))
     block = integers("fp8.quantize's block", block)
     if block not in (_OF_ROWS, _OF_WEIGHTS):
         raise ValueError(
@@ -104,6 +101,7 @@ def matmul(
     (result,) = fp8_p.bind(
         *_types.vary_alike([*flat, weights, weight_scales, *groups]),
         form=Form(result_dtype(preferred_element_type, jnp.bfloat16), default_precision()),
+        batches=(),
         sharding=None,
     )
     return result.reshape(*rows.shape[:-1], weights.shape[-2])
@@ -113,8 +111,8 @@ def _checked_pair(argument: str, pair: Any, block: Block) -> tuple[jax.Array, ja
     subject, fix = f"fp8.matmul's {argument}", f"use fp8.quantize({argument}, {block})"
     if not isinstance(pair, tuple | list) or len(pair) != 2:
         raise TypeError(f"{subject} is not a pair of values and scales; {fix}")
-    check_arrays("fp8.matmul", **{f"{argument}[{at}]": part for at, part in enumerate(pair)})
-    values, scales = map(jnp.asarray, pair)
+    named = {f"{argument}[{at}]": part for at, part in enumerate(pair)}
+    values, scales = map(jnp.asarray, as_arrays("fp8.matmul", **named))
     if (values.dtype, scales.dtype) != (_E4M3, np.float32):
         raise TypeError(
             f"{subject} has {values.dtype} values and {scales.dtype} scales, but they must be "
@@ -153,10 +151,22 @@ def _dequantized(values: jax.Array, scales: jax.Array, block: Block) -> jax.Arra
 
 
 def _subscripts(*operands: Any, form: Form) -> Subscripts:
-    """A split could cut a block from its scale, so every dimension is whole."""
-    letters = iter(string.ascii_uppercase)
-    dims = tuple("".join(itertools.islice(letters, x.ndim)) for x in operands)
-    return Subscripts(dims, dims[0][0] + dims[2][-2], "".join(dims))
+    """Only whole blocks can be split along with their scales. Other scales have capital letters."""
+    *group, columns, inner = operands[2].shape
+    n, k = (
+        letter if side % BLOCK == 0 and side > BLOCK else letter.upper()
+        for letter, side in [("n", columns), ("k", inner)]
+    )
+    g = "g" * len(group)
+    letters = ["mk", f"m{k}", f"{g}nk", g + n + k]
+    whole = "".join(x + x.lower() for x in (n, k) if x.isupper())
+    dense = grouping.subscripts(letters, "mn", operands[4:])
+    return dense._replace(whole=whole + "s" * len(group))
+
+
+def _on_shard(shard: Shard, bind: Callable[..., Any], *operands: Any, form: Form, **_: Any) -> Any:
+    groups = grouping.on_shard(shard, operands[4:])[0] if operands[4:] else ()
+    return bind(*operands[:4], *groups, form=form)
 
 
 def _results(*operands: Any, form: Form) -> list[jax.ShapeDtypeStruct]:
@@ -199,5 +209,6 @@ fp8_p = product_primitive(
     with_lax=_with_lax,
     why_unsupported=_why_unsupported,
     with_kernel=_with_kernel,
+    on_shard=_on_shard,
 )
 ad.primitive_jvps[fp8_p] = _refuse_derivative

@@ -17,9 +17,11 @@ from jax.interpreters import ad, batching
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike
 
-from jax_ext import _types
+from jax_ext import _routes, _types
+from jax_ext._ops.products import batches as batched
 from jax_ext._ops.products import groups as grouping
 from jax_ext._ops.products import matmul, ragged, ragged_kernel
+from jax_ext._ops.products.batches import Batches
 from jax_ext._ops.products.operands import (
     at_least_float32,
     default_precision,
@@ -27,11 +29,10 @@ from jax_ext._ops.products.operands import (
     why_no_kernel,
 )
 from jax_ext._ops.products.ragged_kernel import Form
-from jax_ext._ops.products.rules import bilinear_tangent, product_primitive
+from jax_ext._ops.products.rules import add_batch, bilinear_tangent, product_primitive
 from jax_ext._ops.rules import Results
 from jax_ext._ops.sharding import explicit
-from jax_ext._ops.sharding.splits import Subscripts, Total
-from jax_ext._primitive import bind_each
+from jax_ext._ops.sharding.splits import Shard, Subscripts
 
 _ACTIVATIONS: dict[str | None, Callable[[jax.Array], jax.Array]] = {
     "silu": jax.nn.silu,
@@ -86,7 +87,7 @@ def gated_matmul(
         )
     form = Form(rows.dtype, activation=activation, precision=default_precision())
     return gated_p.bind(
-        *_types.vary_alike([rows, gate, up, *groups]), form=form, sharding=sharding
+        *_types.vary_alike([rows, gate, up, *groups]), form=form, batches=(), sharding=sharding
     )[0]
 
 
@@ -100,10 +101,11 @@ def _from_factors(gate: jax.Array, up: jax.Array, form: Form) -> Results:
 
 
 def _subscripts(x: Any, w_gate: Any, w_up: Any, *groups: Any, form: Form) -> Subscripts:
+    counts = {"results": 3 if form.keep_factors else 1, "sums": 2}
     if groups:
-        return grouping.subscripts(["mk", "gkn", "gkn"], "mn", groups)
+        return grouping.subscripts(["mk", "gkn", "gkn"], "mn", groups)._replace(**counts)
     rows = string.ascii_uppercase[: x.ndim - 1]
-    return Subscripts((rows + "k", "kn", "kn"), rows + "n")
+    return Subscripts((rows + "k", "kn", "kn"), rows + "n", "", **counts)
 
 
 def _results(x: Any, w: Any, *_: Any, form: Form) -> list[jax.ShapeDtypeStruct]:
@@ -112,13 +114,20 @@ def _results(x: Any, w: Any, *_: Any, form: Form) -> list[jax.ShapeDtypeStruct]:
 
 
 def _product(
-    x: jax.Array, w: jax.Array, groups: Results, form: Form, sharding: NamedSharding | None = None
+    x: jax.Array,
+    w: jax.Array,
+    groups: Results,
+    form: Form,
+    sharding: NamedSharding | None = None,
+    batches: Batches = (),
+    which: int = 1,
 ) -> jax.Array:
+    """With the weights at position `which`. Only a grouped product has `batches`."""
     if groups:
-        return ragged.product(
-            x, w, groups, ragged.Form(len(w), form.dtype, form.precision), sharding
-        )
-    (rows, weights, _), result, _ = _subscripts(x, w, w, form=form)
+        grouped = ragged.Form(w.shape[-3], form.dtype, form.precision)
+        own = batched.of_operands(batches, [0, which, 3, 4])
+        return ragged.product(x, w, groups, grouped, sharding, own)
+    (rows, weights, _), result, *_ = _subscripts(x, w, w, form=form)
     dense = matmul.Form(rows, weights, result, form.dtype, form.precision)
     return matmul.product(x, w, dense, sharding)
 
@@ -134,10 +143,21 @@ def _with_lax(
     return _from_factors(gate, up, form)
 
 
-def _with_total(
-    total: Total, x: jax.Array, w_gate: jax.Array, w_up: jax.Array, *groups: jax.Array, form: Form
+def _on_shard(
+    shard: Shard, bind: Callable[..., Results], *operands: Any, form: Form, batches: Batches
 ) -> Results:
-    gate, up = (total(_product(x, w, groups, form)) for w in (w_gate, w_up))
+    x, w_gate, w_up, *groups = operands
+    groups = list(grouping.on_shard(shard, groups)[0]) if groups else []
+    if not shard.total:
+        return bind(x, w_gate, w_up, *groups, form=form)
+    reason = (
+        "the devices split a dimension that it sums over, and the activation needs whole sums; "
+        "to keep it fused, shard the weights by their columns"
+    )
+    _routes.report_route("jax_ext.gated_matmul", operands, reason, _routes.Route.SEPARATE)
+    gate, up = (
+        shard.total(_product(x, operands[at], groups, form, None, batches, at)) for at in (1, 2)
+    )
     return _from_factors(gate, up, form)
 
 
@@ -152,15 +172,13 @@ def _with_kernel(
     return [y.reshape(*x.shape[:-1], -1) for y in results]
 
 
-def _batch(operands: Results, dims: Sequence[int | None], *, form: Form, sharding: Any) -> Any:
-    x, w_gate, w_up, *groups = operands
+def _batch(operands: Results, dims: Sequence[int | None], **params: Any) -> Any:
+    (x, w_gate, w_up, *groups), form, sharding = operands, params["form"], params["sharding"]
     if groups:
-        return bind_each(gated_p, operands, dims, form=form, sharding=sharding)
+        return add_batch(gated_p, operands, dims, **params)
     if dims[0] is not None and tuple(dims[1:]) == (None, None):  # Just more rows.
-        sharding = explicit.with_batch(sharding, operands, dims)
-        results = gated_p.bind(
-            jnp.moveaxis(x, dims[0], 0), w_gate, w_up, form=form, sharding=sharding
-        )
+        params["sharding"] = explicit.with_batch(sharding, operands, dims)
+        results = gated_p.bind(jnp.moveaxis(x, dims[0], 0), w_gate, w_up, **params)
         return results, [0] * len(results)
 
     def composed(x: jax.Array, w_gate: jax.Array, w_up: jax.Array) -> Results:
@@ -171,15 +189,14 @@ def _batch(operands: Results, dims: Sequence[int | None], *, form: Form, shardin
     return results, [0] * len(results)
 
 
-def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, form: Form, sharding: Any) -> Any:
-    x, w_gate, w_up, *groups = primals
-    result, *factors = gated_p.bind(
-        *primals, form=form._replace(keep_factors=True), sharding=sharding
-    )
-    product = functools.partial(_product, groups=groups, form=form, sharding=sharding)
+def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, form: Form, **params: Any) -> Any:
+    result, *factors = gated_p.bind(*primals, form=form._replace(keep_factors=True), **params)
+    product = functools.partial(_product, groups=primals[3:], form=form, **params)
     changes = [
-        bilinear_tangent(product, x, w, tangents[0], dw)
-        for w, dw in zip([w_gate, w_up], tangents[1:3], strict=True)
+        bilinear_tangent(
+            functools.partial(product, which=at), primals[0], primals[at], tangents[0], tangents[at]
+        )
+        for at in (1, 2)
     ]
     changes = [jnp.zeros_like(result) if change is None else change for change in changes]
     # The backward pass then keeps the two products alone, and not the activation's float32 steps.
@@ -196,7 +213,7 @@ gated_p = product_primitive(
     with_lax=_with_lax,
     why_unsupported=_why_unsupported,
     with_kernel=_with_kernel,
-    with_total=_with_total,
+    on_shard=_on_shard,
 )
 batching.primitive_batchers[gated_p] = _batch
 ad.primitive_jvps[gated_p] = _jvp

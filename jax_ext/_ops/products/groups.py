@@ -4,25 +4,25 @@ A product's `groups` are its last operands: none if it is dense, else the int32 
 offset if it has one.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
-from jax_ext import _types
+from jax_ext import _faults, _native, _types
 from jax_ext._buffer import Buffer
 from jax_ext._compiler.headers import KERNELS
 from jax_ext._kernel import kernel
 from jax_ext._launch import Builtin, Launch
-from jax_ext._ops.products.operands import as_int32, int_struct
-from jax_ext._ops.sharding.splits import Subscripts
+from jax_ext._ops.products.operands import as_int32, ceil_div, int_struct
+from jax_ext._ops.sharding.splits import Shard, Subscripts
 
 type Groups = Sequence[jax.Array]
 
 _MAX_HELD = 1024  # The threads of the block that makes the table.
+_BAD_SIZES = np.int32(_native.BAD_GROUP_SIZES)
 
 
 def checked(
@@ -55,12 +55,18 @@ def checked(
         return []
     for name, array in arrays.items():
         _types.check_unsplit(f"{operation}'s {name}", array, 0)
-    return _checked_groups(operation, sizes, offset, weights_name, len(weights))
+    groups = _checked_groups(operation, sizes, offset, weights_name, len(weights))
+    # Sizes on a device are checked there.
+    if isinstance(sizes, np.ndarray) and (
+        sizes.min(initial=0) < 0 or sum(sizes.tolist()) > len(rows)
+    ):
+        raise ValueError(f"{operation}: {_native.describe_fault(_native.BAD_GROUP_SIZES)}")
+    return groups
 
 
 def subscripts(operands: Sequence[str], result: str, groups: Groups) -> Subscripts:
-    """Rows are m and groups are g. Each device needs all of both, and of the sizes."""
-    return Subscripts((*operands, *["s", ""][: len(groups)]), result, "mgs")
+    """Rows are m and groups are g. Each device needs all the sizes."""
+    return Subscripts((*operands, *["s", ""][: len(groups)]), result, "s")
 
 
 def like_one_group(rows: jax.Array, weights: jax.Array, *, out_sharding: Any) -> jax.Array:
@@ -88,29 +94,39 @@ def _checked_groups(operation: str, sizes: Any, offset: Any, weights: str, held:
     return [sizes, offset.reshape(())]
 
 
-def with_lax(
-    product: Callable[..., jax.Array], by_row: Sequence[jax.Array], groups: Groups, held: int
-) -> jax.Array:
-    """Calls `product(*by_row, sizes)` as `lax` needs it: sizes that fit, from the first row on.
-
-    It returns a matrix with the same rows, or one matrix for each group.
-    """
+def bounds(groups: Groups, rows: int, held: int) -> jax.Array:
+    """Where each held group starts, and the last one ends. For the route without a kernel."""
     sizes, *offset = groups
-    rows = by_row[0].shape[0]
-    counts = jnp.pad(jnp.clip(sizes, 0, rows), (1, 0)).astype(np.uint32)
-    bounds = lax.associative_scan(lambda a, b: jnp.minimum(a + b, rows), counts).astype(np.int32)
-    if offset:
-        first = jnp.clip(offset[0], -held, sizes.size)
-        bounds = bounds[jnp.clip(first + jnp.arange(held + 1), 0, sizes.size)]
-        by_row = [jnp.roll(x, -bounds[0], 0) for x in by_row]
-    result = product(*by_row, jnp.diff(bounds))
-    if result.ndim == 3:
-        return result
-    # lax multiplies the other rows by zero, which lets NaN in the weights through.
-    result = jnp.where(
-        jnp.arange(rows, dtype=np.int32)[:, None] < bounds[-1] - bounds[0], result, 0
-    )
-    return jnp.roll(result, bounds[0], 0) if offset else result
+    listed, is_wrong = _listed_bounds(sizes, rows)
+    listed += _faults.check("a grouped product of jax_ext", is_wrong * _BAD_SIZES)
+    if not offset:
+        return listed
+    first = jnp.clip(offset[0], -held, sizes.size)
+    return listed[jnp.clip(first + jnp.arange(held + 1, dtype=np.int32), 0, sizes.size)]
+
+
+def on_shard(shard: Shard, groups: Groups) -> tuple[tuple[jax.Array, ...], int]:
+    """`groups` for one device's rows and weights, and the number of those. They may be batched."""
+    sizes, *offset = groups
+    held = ceil_div(shard.sides["g"], shard.parts.get("g", 1))
+    if "m" in shard.parts:
+        rows = ceil_div(shard.sides["m"], shard.parts["m"])
+        listed, is_wrong = _listed_bounds(sizes, shard.sides["m"])
+        own = jnp.diff(jnp.clip(listed - shard.index("m") * rows, 0, rows))
+        # Wrong sizes stay wrong, so that the shard's product fails.
+        sizes = jnp.where(is_wrong[..., None] == 0, own, np.int32(-1))
+    if "g" in shard.parts:
+        first = jnp.clip(offset[0], -shard.sides["g"], sizes.shape[-1]) if offset else 0
+        offset = [first + shard.index("g") * held]
+    return (sizes, *offset), held
+
+
+def _listed_bounds(sizes: jax.Array, rows: int) -> tuple[jax.Array, jax.Array]:
+    """Also 1 if a size is negative or their sum passes the rows, and else 0."""
+    ends = jnp.cumulative_sum(sizes, axis=-1, dtype=np.int32, include_initial=True)
+    # The first sum that wraps is negative.
+    is_wrong = (sizes < 0).any(-1) | ((ends < 0) | (ends > rows)).any(-1)
+    return ends, is_wrong.astype(np.int32)
 
 
 def why_no_table(held: int) -> str | None:

@@ -16,7 +16,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_ext import _types
-from jax_ext._ops.products import matmul_kernel
+from jax_ext._ops.products import matmul_kernel, mixed
 from jax_ext._ops.products.operands import (
     DType,
     default_precision,
@@ -94,7 +94,7 @@ def _without_broadcast(x: jax.Array, batch: dict[str, int]) -> tuple[jax.Array, 
 def product(
     a: jax.Array, b: jax.Array, form: Form, sharding: NamedSharding | None = None
 ) -> jax.Array:
-    return matmul_p.bind(*_types.vary_alike([a, b]), form=form, sharding=sharding)[0]
+    return matmul_p.bind(*_types.vary_alike([a, b]), form=form, batches=(), sharding=sharding)[0]
 
 
 def _sides(a: Any, b: Any, form: Form) -> dict[str, int]:
@@ -106,18 +106,19 @@ def _results(a: Any, b: Any, *, form: Form) -> list[jax.ShapeDtypeStruct]:
     return [jax.ShapeDtypeStruct([sides[letter] for letter in form.result], form.dtype)]
 
 
-def _gradient(
-    of_a: bool, g: jax.Array, other: jax.Array, *, form: Form, sharding: Any
-) -> jax.Array:
+def _gradient(of_a: bool, form: Form) -> tuple[bool, Form]:
     if of_a:
-        return product(
-            g, other, Form(form.result, form.b, form.a, g.dtype, form.precision), sharding
-        )
-    return product(other, g, Form(form.a, form.result, form.b, g.dtype, form.precision), sharding)
+        return True, form._replace(a=form.result, result=form.a)
+    return False, form._replace(b=form.result, result=form.b)
 
 
 def _batch(
-    operands: Sequence[jax.Array], dims: Sequence[int | None], *, form: Form, sharding: Any
+    operands: Sequence[jax.Array],
+    dims: Sequence[int | None],
+    *,
+    form: Form,
+    sharding: Any,
+    **params: Any,
 ) -> Any:
     new = next(letter for letter in string.ascii_letters if letter not in form.a + form.b)
     a, b = (
@@ -126,23 +127,29 @@ def _batch(
     )
     batched = form._replace(a=a, b=b, result=new + form.result)
     return matmul_p.bind(
-        *operands, form=batched, sharding=explicit.with_batch(sharding, operands, dims)
+        *operands, form=batched, sharding=explicit.with_batch(sharding, operands, dims), **params
     ), [0]
 
 
 def _with_lax(a: jax.Array, b: jax.Array, *, form: Form) -> list[jax.Array]:
+    a, b, dtype = mixed.widened(a, b, form.dtype)
     wide = jnp.einsum(
         f"{form.a},{form.b}->{form.result}",
         a,
         b,
         precision=form.precision,
-        preferred_element_type=form.dtype,
+        preferred_element_type=dtype,
     )
     return [wide.astype(form.dtype)]
 
 
 def _with_kernel(a: jax.Array, b: jax.Array, *, form: Form) -> list[jax.Array]:
     """Merges dimensions into the kernel's stack, M, N and K, with no copy wherever that can be."""
+    if a.dtype != b.dtype:
+        # The terms make one longer contraction, whose sum is rounded once.
+        term = next(letter for letter in string.ascii_letters if letter not in form.a + form.b)
+        a, b = map(jnp.stack, zip(*mixed.pairs_of_terms(a, b, form.precision), strict=True))
+        form = form._replace(a=term + form.a, b=term + form.b)
     if form.result[-1:] not in form.b:
         a, b, form = b, a, form._replace(a=form.b, b=form.a)
     sides = _sides(a, b, form)

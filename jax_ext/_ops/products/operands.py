@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_ext import _routes
+from jax_ext import _routes, _types
 from jax_ext._buffer import Buffer
 from jax_ext._tensor_map import TensorMap
 
@@ -18,21 +18,23 @@ _HALVES = ("bfloat16", "float16")
 FLOATS = (*_HALVES, "float32")
 
 
-def check_arrays(operation: str, **arguments: object) -> None:
-    for argument, value in arguments.items():
+def as_arrays(operation: str, **arguments: object) -> list[Any]:
+    """The arguments, as arrays or numbers of JAX's or NumPy's."""
+    arrays = [_types.unwrapped(value) for value in arguments.values()]
+    for argument, value in zip(arguments, arrays, strict=True):
         if not isinstance(value, jax.Array | np.ndarray | np.generic | int | float | complex):
             raise TypeError(f"{operation}'s {argument} is a {type(value).__name__}; pass an array")
+    return arrays
 
 
 def promoted(operation: str, **arguments: Any) -> list[jax.Array]:
     """The arguments as arrays of their common dtype."""
-    check_arrays(operation, **arguments)
-    dtype = jnp.result_type(*arguments.values())
-    return [jnp.asarray(value, dtype) for value in arguments.values()]
+    arrays = as_arrays(operation, **arguments)
+    return [jnp.asarray(value, jnp.result_type(*arrays)) for value in arrays]
 
 
 def as_int32(operation: str, argument: str, value: Any) -> jax.Array:
-    check_arrays(operation, **{argument: value})
+    (value,) = as_arrays(operation, **{argument: value})
     xp, array = (jnp, value) if isinstance(value, jax.Array) else (np, np.asarray(value))
     if not jnp.issubdtype(array.dtype, np.integer):
         raise TypeError(f"{operation}'s {argument} is {array.dtype}; pass integers")
@@ -61,8 +63,11 @@ def why_no_kernel(
 ) -> str | None:
     if reason := _routes.why_not_hopper():
         return reason
-    if operands[0].dtype.name not in takes:
-        return f"the kernel takes {' or '.join(takes)} operands, not {operands[0].dtype}"
+    # Beside one of those, the other operand may be a cotangent of any of the results' dtypes.
+    dtypes = {x.dtype.name for x in operands}
+    if dtypes.isdisjoint(takes) or not dtypes <= {*takes, *FLOATS}:
+        others = " and ".join(sorted(dtypes.difference(takes)))
+        return f"the kernel takes {' or '.join(takes)} operands, not {others}"
     if result.name not in FLOATS:
         return f"the kernel gives bfloat16, float16 or float32, not {result}"
     # TMA's coordinates are 32-bit, and a tile may hang over the edge.

@@ -10,6 +10,7 @@ from jax_ext._launch import Launch
 from jax_ext._ops.products.groups import Groups, make_table, segment_count
 from jax_ext._ops.products.matmul_tiling import Problem, Tiling, choose_tiling
 from jax_ext._ops.products.operands import (
+    DType,
     aligned,
     ceil_div,
     int_struct,
@@ -29,8 +30,9 @@ def multiply(
     groups: Groups,
     held: int,
     tiling: Tiling | None = None,
+    dtype: DType | None = None,
 ) -> jax.Array:
-    """For each of the `held` groups, `a[its rows].T @ b[its rows]`, in the operands' dtype."""
+    """For each of the `held` groups, `a[its rows].T @ b[its rows]`, by default in their dtype."""
     (rows, m), n = a.shape, b.shape[1]
     problem = Problem(m, n, ceil_div(rows, groups[0].size), held, transpose_a=True)
     tiling = tiling or choose_tiling(problem, multiprocessor_count(), lambda t: t.split_k == 1)
@@ -46,6 +48,7 @@ def multiply(
         with_aligned_rows(a),
         with_aligned_rows(b),
         table,
+        dtype=a.dtype if dtype is None else dtype,
         problem=problem,
         tiling=tiling,
     )
@@ -53,8 +56,10 @@ def multiply(
 
 
 @kernel(KERNELS / "ragged_outer.cu", name="jax_ext_ragged_outer")
-def _launch(a: Buffer, b: Buffer, table: Buffer, *, problem: Problem, tiling: Tiling) -> Launch:
-    out = Buffer((problem.batches, problem.m, aligned(problem.n, a.dtype)), a.dtype)
+def _launch(
+    a: Buffer, b: Buffer, table: Buffer, *, dtype: DType, problem: Problem, tiling: Tiling
+) -> Launch:
+    out = Buffer((problem.batches, problem.m, aligned(problem.n, dtype)), dtype)
     rows, columns = tiling.cluster_tiles(problem)
     load_a, load_b = tiling.loads(problem)
     fields = int_struct(
@@ -68,4 +73,4 @@ def _launch(a: Buffer, b: Buffer, table: Buffer, *, problem: Problem, tiling: Ti
     )
     maps = [operand_map(a, load_a.box_rows), operand_map(b, load_b.box_rows), result_map(out)]
     clusters = min(tiling.tile_count(problem), tiling.resident_clusters(multiprocessor_count()))
-    return tiling.launch(clusters, [*maps, table, fields], (out, table), IN=a.dtype)
+    return tiling.launch(clusters, [*maps, table, fields], (out, table), IN=a.dtype, OUT=dtype)

@@ -10,10 +10,12 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from jax_ext import _compat, _routes, _types
+from jax_ext._ops.products import batches as batched
+from jax_ext._ops.products.batches import Batch, Batches
+from jax_ext._ops.products.operands import at_least_float32
 from jax_ext._ops.rules import Results, new_primitive, with_context
 from jax_ext._ops.sharding import auto, explicit
-from jax_ext._ops.sharding.splits import Subscripts, Total
-from jax_ext._primitive import bind_each
+from jax_ext._ops.sharding.splits import Shard, Subscripts
 from jax_ext._routes import Route
 
 
@@ -25,33 +27,52 @@ def product_primitive(
     with_lax: Callable[..., Results],
     why_unsupported: Callable[..., str | None],
     with_kernel: Callable[..., Results],
-    with_total: Callable[..., Results] | None = None,
+    on_shard: Callable[..., Results] | None = None,
 ) -> Primitive:
-    """A primitive with the parameters `form`, and `sharding` for its results on an Explicit mesh.
+    """A primitive with the parameters `form`, `batches`, and `sharding` for an Explicit mesh.
 
-    Each function takes the operands and `form`. `with_total` first takes a function that adds over
-    the devices, and is for results that are not linear in a split contraction.
+    Each function takes one element's operands and `form`. `on_shard` is for a product that is not
+    just the same product of its shards. It takes a device's `Shard`, a function that binds the
+    primitive and adds up its results, the operands, `form` and `batches`.
     """
 
-    def result_types(*operands: Any, form: Any, sharding: Any) -> list[Any]:
+    def result_types(*operands: Any, form: Any, batches: Batches, sharding: Any) -> list[Any]:
         types = [
-            _types.result_type(operands, x.shape, x.dtype) for x in results(*operands, form=form)
+            _types.result_type(operands, (*batched.result_sides(batches), *x.shape), x.dtype)
+            for x in results(*batched.elements(operands, batches), form=form)
         ]
         return types if sharding is None else [x.update(sharding=sharding) for x in types]
 
-    def on_shards(form: Any, total: Total | None, shards: Results) -> Results:
-        if total and with_total:
-            return with_total(total, *shards, form=form)
-        partial = primitive.bind(*_types.vary_alike(shards), form=form, sharding=None)
-        return [total(x) for x in partial] if total else partial
+    def letters_of(operands: Sequence[Any], form: Any, batches: Batches) -> Subscripts:
+        element = batched.elements(operands, batches)
+        return batched.with_letters(subscripts(*element, form=form), batches)
 
-    def over_explicit_axes(*operands: jax.Array, form: Any, sharding: Any) -> Results:
-        result, *_ = result_types(*map(jax.typeof, operands), form=form, sharding=sharding)
-        letters, local = subscripts(*operands, form=form), functools.partial(on_shards, form)
-        return explicit.over_shards(local, letters, operands, result)
+    def on_shards(form: Any, batches: Batches, shard: Shard | None, operands: Results) -> Results:
+        batches = batched.on_shard(batches, shard) if shard else batches
+
+        def bind(*operands: jax.Array, form: Any) -> Results:
+            total, dtype = shard and shard.total, form.dtype
+            if total and _has_cotangent(operands):  # As lax, which widens the other operand.
+                form = form._replace(dtype=at_least_float32(dtype))
+            operands = tuple(_types.vary_alike(operands))
+            partial = primitive.bind(*operands, form=form, batches=batches, sharding=None)
+            return [total(x).astype(dtype) for x in partial] if total else partial
+
+        if shard and on_shard:
+            return on_shard(shard, bind, *operands, form=form, batches=batches)
+        return bind(*operands, form=form)
+
+    def over_explicit_axes(*operands: jax.Array, sharding: Any, **params: Any) -> Results:
+        result, *_ = result_types(*map(jax.typeof, operands), sharding=sharding, **params)
+        local = functools.partial(on_shards, params["form"], params["batches"])
+        return explicit.over_shards(local, letters_of(operands, **params), operands, result)
 
     def lower(
-        ctx: mlir.LoweringRuleContext, *operands: jax.Array, form: Any, sharding: Any
+        ctx: mlir.LoweringRuleContext,
+        *operands: jax.Array,
+        form: Any,
+        batches: Batches,
+        sharding: Any,
     ) -> Results:
         if not all(x.size for x in operands):
             _routes.note_no_work(operation, operands)
@@ -61,31 +82,73 @@ def product_primitive(
             ]
         mesh = explicit.mesh_around([*ctx.avals_in, *ctx.avals_out])
         if mesh.explicit_axes:
-            return over_explicit_axes(*operands, form=form, sharding=sharding)
+            return over_explicit_axes(*operands, form=form, batches=batches, sharding=sharding)
 
-        letters, local = subscripts(*operands, form=form), functools.partial(on_shards, form)
+        letters, element = letters_of(operands, form, batches), batched.elements(operands, batches)
         platform = (ctx.platforms or ctx.module_context.platforms)[0]
         is_auto = platform in auto.PLATFORMS and auto.may_split(letters, ctx, mesh)
-        reason = why_unsupported(*operands, form=form) if platform == "cuda" else None
-        if reason := reason or (auto.why_not(ctx, mesh) if is_auto else None):
-            _routes.report_fallback(operation, operands, reason)
-            return with_lax(*operands, form=form)
+        reason = why_unsupported(*element, form=form) if platform == "cuda" else None
+        if is_auto and (why_not := auto.why_not(ctx, mesh)):
+            reason, is_auto = reason or why_not, False
+        identity = f"{operation} {form} {batches}"
+        if reason:
+            _routes.report_fallback(operation, element, reason)
+            # XLA splits a dense product by itself, but would add up each group's on its own.
+            is_auto &= "s" in letters.whole
+        elif is_auto:
+            _routes.note_route(
+                operation,
+                element,
+                Route.KERNEL,
+                "its tiles follow from the shards that XLA chooses while it compiles",
+                is_final=False,
+                partitioned_as=(identity, tuple(x.shape for x in operands)),
+            )
+        elif platform == "cuda":
+            _routes.note_route(
+                operation, element, Route.KERNEL, "it takes these operands on this GPU"
+            )
         if is_auto:
-            reason = "its tiles follow from the shards that XLA chooses while it compiles"
-            _routes.note_route(operation, operands, Route.KERNEL, reason, is_final=False)
-            identity = f"{operation} {form}"
+            local = functools.partial(on_shards, form, batches)
             return auto.over_shards(local, letters, operands, ctx.avals_out, identity, platform)
-        if platform != "cuda":
-            return with_lax(*operands, form=form)
-        _routes.note_route(operation, operands, Route.KERNEL, "it takes these operands on this GPU")
-        return with_kernel(*operands, form=form)
+
+        compute, dtype = with_lax if reason or platform != "cuda" else with_kernel, form.dtype
+        if any(batch.is_summed for batch in batches):
+            form = form._replace(dtype=at_least_float32(dtype))
+        found = batched.loop(functools.partial(compute, form=form), operands, batches)
+        return [x.astype(dtype) for x in found]
 
     primitive = new_primitive(operation, result_types)
     _compat.expand_unreduced(primitive, over_explicit_axes)
-    batching.primitive_batchers[primitive] = functools.partial(bind_each, primitive)
+    batching.primitive_batchers[primitive] = functools.partial(add_batch, primitive)
     for platform in (None, "cuda"):  # Apart, for a program that is lowered for several.
         mlir.register_lowering(primitive, with_context(lower), platform=platform)
     return primitive
+
+
+def _has_cotangent(operands: Sequence[jax.Array]) -> bool:
+    """Of another dtype than the operand beside it. An 8-bit product's second has its scales."""
+    return operands[0].dtype != operands[1].dtype and operands[0].dtype.itemsize > 1
+
+
+def add_batch(
+    primitive: Primitive,
+    operands: Sequence[jax.Array],
+    dims: Sequence[int | None],
+    *,
+    form: Any,
+    batches: Batches,
+    sharding: Any,
+) -> tuple[Results, list[int]]:
+    mapped = {at: jnp.moveaxis(operands[at], d, 0) for at, d in enumerate(dims) if d is not None}
+    batch = Batch(len(next(iter(mapped.values()))), frozenset(mapped))
+    results = primitive.bind(
+        *(mapped.get(at, x) for at, x in enumerate(operands)),
+        form=form,
+        batches=(batch, *batches),
+        sharding=explicit.with_batch(sharding, operands, dims),
+    )
+    return results, [0] * len(results)
 
 
 def bilinear_tangent(
@@ -97,11 +160,13 @@ def bilinear_tangent(
     return sum(terms[1:], terms[0]) if terms else None
 
 
-def define_bilinear(primitive: Primitive, gradient: Callable[..., jax.Array]) -> None:
+def define_bilinear(
+    primitive: Primitive, gradient: Callable[[bool, Any], tuple[bool, Any]]
+) -> None:
     """For one result, and two operands that only integers may follow.
 
-    `gradient(of_a, cotangent, other, *integers, form, sharding)` is that of the first operand if
-    `of_a`, and else of the second.
+    The gradient of one operand is a product of the other and the cotangent, which keeps its dtype.
+    `gradient(of_first, form)` says whether the cotangent comes first in that, and gives its form.
     """
 
     def jvp(primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> tuple[Any, Any]:
@@ -115,14 +180,19 @@ def define_bilinear(primitive: Primitive, gradient: Callable[..., jax.Array]) ->
             ad.Zero(jax.typeof(result).to_tangent_aval()) if tangent is None else tangent
         ]
 
-    def transpose(cotangents: Sequence[Any], *operands: Any, form: Any, **_: Any) -> list[Any]:
+    def transpose(
+        cotangents: Sequence[Any], *operands: Any, form: Any, batches: Batches, sharding: Any
+    ) -> list[Any]:
         gradients: list[Any] = [None] * len(operands)
         if type(cotangents[0]) is not ad.Zero:
             at = 0 if ad.is_undefined_primal(operands[0]) else 1
-            other, sharding = operands[1 - at], explicit.sharding_of(operands[at].aval)
-            cotangent = cotangents[0].astype(other.dtype)
-            gradients[at] = gradient(
-                at == 0, cotangent, other, *operands[2:], form=form, sharding=sharding
+            comes_first, form = gradient(at == 0, form._replace(dtype=operands[at].aval.dtype))
+            pair = [cotangents[0], operands[1 - at]][:: 1 if comes_first else -1]
+            (gradients[at],) = primitive.bind(
+                *_types.vary_alike([*pair, *operands[2:]]),
+                form=form,
+                batches=batched.transposed(batches, at, comes_first),
+                sharding=explicit.sharding_of(operands[at].aval),
             )
         return gradients
 

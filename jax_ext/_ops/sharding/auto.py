@@ -6,7 +6,6 @@ makes JAX's persistent cache miss.
 
 import functools
 import hashlib
-import math
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -18,16 +17,14 @@ from jax.extend.core import Primitive
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import mlir
-from jax.sharding import AbstractMesh
+from jax.sharding import AbstractMesh, Mesh
 
-from jax_ext import _compat, _native
-from jax_ext._compat import HloSharding, OpSharding
+from jax_ext import _compat, _native, _routes
+from jax_ext._compat import HloSharding
 from jax_ext._compiler import headers
 from jax_ext._ops.sharding import splits
-from jax_ext._ops.sharding.splits import OnShards, Subscripts
-
-# For each device, which part of a dimension it has.
-type Split = tuple[int, ...]
+from jax_ext._ops.sharding.splits import OnShards, Split, Subscripts
+from jax_ext._ops.sharding.spmd import Spmd
 
 # Elsewhere a product is jax.lax's, which XLA partitions by itself.
 PLATFORMS = ("cuda",)
@@ -36,7 +33,7 @@ _TARGET = "jax_ext_partitioned"
 _FACTORS = [*"ijklmnopqrstuvwxyz", *(f"z_{n}" for n in range(1, 35))]
 
 # By the text that stands for each in a program. Shapes are not part of it, so there are few.
-_calls: dict[bytes, tuple[Subscripts, OnShards, str]] = {}
+_calls: dict[bytes, tuple[Subscripts, OnShards, str, str]] = {}
 
 
 def may_split(subscripts: Subscripts, ctx: mlir.LoweringRuleContext, mesh: AbstractMesh) -> bool:
@@ -62,6 +59,14 @@ def why_not(ctx: mlir.LoweringRuleContext, mesh: AbstractMesh) -> str | None:
     return None
 
 
+def can_partition(arguments: Sequence[Any]) -> bool:
+    """Whether a program of these arguments can be compiled here, with our partitioner."""
+    shardings = [getattr(x, "sharding", None) for x in arguments]
+    meshes = [*(getattr(x, "mesh", None) for x in shardings), jax.sharding.get_mesh()]
+    mesh = next((x for x in meshes if isinstance(x, Mesh) and not x.empty), None)
+    return mesh is not None and mesh.devices.flat[0].platform.replace("gpu", "cuda") in PLATFORMS
+
+
 def over_shards(
     on_shards: OnShards,
     subscripts: Subscripts,
@@ -73,7 +78,9 @@ def over_shards(
     """`identity` must differ wherever `on_shards` does."""
     # The persistent cache sees no kernel here, so this must change whenever a kernel would.
     key = f"{identity} {subscripts} {platform} {_native.timeout_seconds()} {_package_digest()}"
-    _calls[key.encode()] = subscripts, on_shards, platform
+    if book := _routes.notebook.value:  # It must not spare `explain` the partitioning either.
+        key += f" {book.name}"
+    _calls[key.encode()] = subscripts, on_shards, identity, platform
     return _partitioned_p.bind(*operands, key=key, results=tuple(results))
 
 
@@ -85,19 +92,25 @@ def _package_digest() -> str:
 
 
 def _lower(ctx: Any, *operands: Any, key: str, results: Any) -> Any:
-    subscripts, _, _ = _calls[key.encode()]
+    subscripts, *_ = _calls[key.encode()]
     all_letters = [*subscripts.operands, *[subscripts.result] * len(results)]
-    sides = {
-        letter: side
-        for letters, aval in zip(all_letters, [*ctx.avals_in, *results], strict=True)
-        for letter, side in zip(letters, aval.shape, strict=True)
-    }
-    names = dict(zip(sides, _FACTORS, strict=False))
-    dims = [f"[{', '.join(names[x] for x in letters)}]" for letters in all_letters]
+    shapes = [aval.shape for aval in [*ctx.avals_in, *results]]
+    sides = splits.sides_of(subscripts, shapes[: len(operands) + 1])
+    factors = {letter: min(each) for letter, each in sides.items()}
+
+    def factors_of(letter: str, side: int) -> list[str]:
+        if side == factors[letter]:
+            return [letter]
+        factors[within := f"{letter} {side}"] = side // factors[letter]
+        return [letter, within]
+
+    arrays = [[*map(factors_of, *pair)] for pair in zip(all_letters, shapes, strict=True)]
+    names = dict(zip(factors, _FACTORS, strict=False))
+    dims = [f"[{', '.join(''.join(names[x] for x in dim) for dim in array)}]" for array in arrays]
     # No factor is declared a reduction, or Shardy might add a second sum to ours.
     rule = (
         f"({', '.join(dims[: len(operands)])})->({', '.join(dims[len(operands) :])}) "
-        f"{{{', '.join(f'{names[x]}={side}' for x, side in sides.items())}}}, custom"
+        f"{{{', '.join(f'{names[x]}={side}' for x, side in factors.items())}}}, custom"
     )
     types = [ir.RankedTensorType.get(x.shape, mlir.dtype_to_ir_type(x.dtype)) for x in results]
     call = stablehlo.CustomCallOp(types, operands, _TARGET, backend_config=ir.StringAttr.get(key))
@@ -109,93 +122,55 @@ def _partition(
     shapes: Sequence[Any], shardings: Sequence[Any], result_shape: Any, result: Any, key: bytes
 ) -> tuple[bytes, list[Any], Any]:
     """One device's code, and the shardings that it needs and gives."""
-    subscripts, on_shards, platform = _calls[key]
+    subscripts, on_shards, identity, platform = _calls[key]
     is_tuple = result_shape.is_tuple()
     first_shape = result_shape.tuple_shapes()[0] if is_tuple else result_shape
     given = [*shardings, result.tuple_elements()[0] if is_tuple else result]
     *arrays, result_array = map(_described, [*shapes, first_shape], given)
-    chosen = splits.choose(subscripts, arrays, result_array, _parts, _are_independent)
+    work = Spmd(subscripts, splits.choose(subscripts, arrays, result_array))
+    shard = work.shard([array.shape for array in [*arrays, result_array]])
 
-    def sharding(letters: str) -> Any:
-        if not chosen:
-            return HloSharding.replicate()
-        tiles = _arranged([*map(chosen.get, letters)], [*chosen.values()])
-        return HloSharding.subgroup_with_device_ordering(tiles, [OpSharding.Type.REPLICATED])
-
-    total = None
-    if summed := [chosen[letter] for letter in subscripts.summed if letter in chosen]:
-        kept = map(chosen.get, subscripts.result)
-        groups = np.moveaxis(_arranged([*kept, *summed], summed), -1, 0)
-        rows = groups.reshape(-1, math.prod(map(_parts, summed))).tolist()
-        total = functools.partial(_sum_p.bind, groups=tuple(map(tuple, rows)))
-
-    needed, gives = [*map(sharding, subscripts.operands)], sharding(subscripts.result)
-    shards = [
+    needed, arrivals = zip(*map(work.operand, subscripts.operands, arrays), strict=True)
+    gives, departure = work.result(result_array)
+    types = [
         jax.ShapeDtypeStruct(wanted.tile(shape).dimensions(), shape.numpy_dtype())
         for wanted, shape in zip(needed, shapes, strict=True)
     ]
 
-    def lower() -> bytes:
-        traced = jax.jit(lambda *xs: on_shards(total, xs), keep_unused=True).trace(*shards)
-        return mlir.module_to_bytecode(traced.lower(lowering_platforms=(platform,)).compiler_ir())
+    def on_device(*operands: jax.Array) -> list[jax.Array]:
+        arrived = [arrive(x) for arrive, x in zip(arrivals, operands, strict=True)]
+        return [*map(departure, on_shards(shard, arrived))]
+
+    def lower(book: _routes.Notebook | None, platform: str) -> Any:
+        with _routes.notebook(book):
+            traced = jax.jit(on_device, keep_unused=True).trace(*types)
+            return traced.lower(lowering_platforms=(platform,)).compiler_ir()
 
     # A new thread has none of the caller's context, such as its mesh.
     with ThreadPoolExecutor(1) as thread:
-        code = thread.submit(lower).result()
+        if asking := _routes.open_notebooks.get(key.decode().rpartition(" ")[2]):
+            book, call = _routes.Notebook(), (identity, tuple(tuple(x.shape) for x in arrays))
+            asking.shards.append((call, thread.submit(lower, book, "cuda").result(), book))
+        silent = asking and _routes.Notebook(marks=False)
+        code = mlir.module_to_bytecode(thread.submit(lower, silent, platform).result())
     if is_tuple:
         gives = HloSharding.tuple_sharding(result_shape, [gives] * len(result_shape.tuple_shapes()))
-    return code, needed, gives
+    return code, list(needed), gives
 
 
-def _described(shape: Any, sharding: Any) -> splits.Array[Split]:
+def _described(shape: Any, sharding: Any) -> splits.Array:
     sides, sharding = shape.dimensions(), HloSharding.v3_to_v2_sharding(sharding)
-    if not sharding.is_tiled():
-        return splits.Array(sides, [None] * len(sides))
-    counts = sharding.tile_assignment_dimensions()
-    places = np.unravel_index(np.argsort(sharding.tile_assignment_devices()), counts)
-    return splits.Array(
-        sides, [tuple(x.tolist()) if x.any() else None for x in places[: len(sides)]]
-    )
-
-
-def _parts(split: Split | None) -> int:
-    return max(split) + 1 if split else 1
-
-
-def _are_independent(several: Sequence[Split]) -> bool:
-    """Whether each combination of parts is on equally many devices."""
-    _, counts = np.unique(several, axis=1, return_counts=True)
-    return len(counts) == math.prod(map(_parts, several)) and not np.ptp(counts)
-
-
-def _arranged(along: Sequence[Split | None], others: Sequence[Split | None]) -> np.ndarray:
-    """The devices, with a dimension for each of `along`, and a last one for those left equal."""
-    keys = [split for split in (*along, *others) if split]
-    return np.lexsort(keys[::-1]).reshape(*map(_parts, along), -1)
-
-
-def _lower_sum(_: mlir.LoweringRuleContext, x: Any, *, groups: Any) -> Any:
-    total = stablehlo.AllReduceOp(
-        [x.type],
-        [x],
-        ir.DenseElementsAttr.get(np.array(groups, np.int64)),
-        channel_handle=stablehlo.ChannelHandle.get(1, mlir.DEVICE_TO_DEVICE_TYPE),
-        use_global_device_ids=True,
-    )
-    scalar = ir.RankedTensorType.get([], x.type.element_type)
-    with ir.InsertionPoint(block := total.regions[0].blocks.append(scalar, scalar)):
-        stablehlo.return_([stablehlo.add(*block.arguments)])
-    return total.results
+    along: list[Split | None] = [None] * len(sides)
+    if sharding.is_tiled():
+        counts = sharding.tile_assignment_dimensions()
+        places = np.unravel_index(np.argsort(sharding.tile_assignment_devices()), counts)
+        along = [tuple(x.tolist()) if x.any() else None for x in places[: len(sides)]]
+    return splits.Array(sides, shape.numpy_dtype().itemsize, along)
 
 
 _partitioned_p = Primitive(_TARGET)
 _partitioned_p.multiple_results = True
 _partitioned_p.def_abstract_eval(lambda *_, key, results: results)
 mlir.register_lowering(_partitioned_p, _lower)
-
-# lax.psum needs a mesh, and a program on Auto axes may have none.
-_sum_p = Primitive("jax_ext_sum_of_shards")
-_sum_p.def_abstract_eval(lambda x, groups: x)
-mlir.register_lowering(_sum_p, _lower_sum)
 
 _compat.register_partitioner(_TARGET, _partition)

@@ -1,12 +1,12 @@
 """A product on Explicit mesh axes. Types say how its arrays lie, so it becomes a `shard_map`."""
 
 import functools
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.core import ShapedArray
 from jax.sharding import (
@@ -20,7 +20,7 @@ from jax.sharding import (
 
 from jax_ext import _types
 from jax_ext._ops.sharding import splits
-from jax_ext._ops.sharding.splits import OnShards, Subscripts
+from jax_ext._ops.sharding.splits import OnShards, Split, Subscripts
 
 type Axes = tuple[str, ...]
 type OutSharding = NamedSharding | PartitionSpec | None
@@ -75,32 +75,44 @@ def over_shards(
         whole = functools.partial(on_shards, None)
         return auto_axes(whole, axes=mesh.explicit_axes, out_sharding=result.sharding)(operands)
 
-    chosen = splits.choose(
-        subscripts,
-        [_described(jax.typeof(x)) for x in operands],
-        _described(result),
-        parts=lambda axes: math.prod(mesh.shape[axis] for axis in axes),
-        are_independent=lambda several: len(set(sum(several, ()))) == len(sum(several, ())),
-    )
+    avals = [*map(jax.typeof, operands), result]
+    named = {
+        _split(mesh, axes[:count]): axes[:count]
+        for aval in avals
+        for axes in map(_axes, aval.sharding.spec.partitions)
+        for count in range(1, len(axes) + 1)
+    }
+    *arrays, result_array = (_described(mesh, aval) for aval in avals)
+    division = splits.choose(subscripts, arrays, result_array, named.__contains__)
+    chosen = {letter: named[split] for letter, split in division.splits.items()}
     summed = [axis for letter in subscripts.summed for axis in chosen.get(letter, ())]
+    scatters = {letter: chosen[over] for letter, over in division.scatters.items()}
+    of_result = chosen | {x: (*chosen.get(x, ()), *axes) for x, axes in scatters.items()}
 
     def total(x: jax.Array) -> jax.Array:
-        x = lax.psum(x, tuple(axis for axis in summed if axis not in unreduced))
+        for letter, axes in scatters.items():
+            dim = subscripts.result.index(letter)
+            x = lax.psum_scatter(x, axes, scatter_dimension=dim, tiled=True)
+        done = unreduced.union(*scatters.values())
+        x = lax.psum(x, tuple(axis for axis in summed if axis not in done))
         # Along these axes each device has the whole sum, of which only one may count.
         if repeated := tuple(sorted(unreduced.difference(summed))):
             x = jnp.where(lax.axis_index(repeated) == 0, x, 0)
         x = _types.varying_over(x, unreduced)
         return lax.pcast(x, tuple(sorted(unreduced)), to="unreduced") if unreduced else x
 
-    def spec(letters: str, **options: Any) -> PartitionSpec:
-        return PartitionSpec(*map(chosen.get, letters), **options)
-
-    specs = tuple(map(spec, subscripts.operands))
+    shard = division.shard(
+        subscripts,
+        [aval.shape for aval in avals],
+        lambda letter: lax.axis_index(chosen[letter]),
+        total if summed or unreduced else None,
+    )
+    specs = tuple(PartitionSpec(*map(chosen.get, letters)) for letters in subscripts.operands)
     mapped = jax.shard_map(
-        lambda *shards: on_shards(total if summed or unreduced else None, shards),
+        lambda *shards: on_shards(shard, shards),
         mesh=mesh,
         in_specs=specs,
-        out_specs=spec(subscripts.result, unreduced=unreduced),
+        out_specs=PartitionSpec(*map(of_result.get, subscripts.result), unreduced=unreduced),
         axis_names={*mesh.explicit_axes, *idle},
         check_vma=bool(unreduced),
     )
@@ -108,6 +120,18 @@ def over_shards(
     return reshard(results, NamedSharding(mesh, result.sharding.spec))
 
 
-def _described(aval: ShapedArray) -> splits.Array[Axes]:
-    partitions = aval.sharding.spec.partitions
-    return splits.Array(aval.shape, [(p,) if isinstance(p, str) else p for p in partitions])
+def _axes(partition: Any) -> Axes:
+    return (partition,) if isinstance(partition, str) else tuple(partition or ())
+
+
+def _split(mesh: AbstractMesh, axes: Axes) -> Split | None:
+    places = dict(zip(mesh.axis_names, np.indices(mesh.axis_sizes), strict=True))
+    part = np.zeros(mesh.axis_sizes, int)
+    for axis in axes:
+        part = part * mesh.shape[axis] + places[axis]
+    return tuple(part.ravel().tolist()) if part.any() else None
+
+
+def _described(mesh: AbstractMesh, aval: ShapedArray) -> splits.Array:
+    along = [_split(mesh, _axes(partition)) for partition in aval.sharding.spec.partitions]
+    return splits.Array(aval.shape, aval.dtype.itemsize, along)

@@ -1,23 +1,29 @@
 """Chooses how a product of sharded operands divides between the devices."""
 
+import functools
 import math
-from collections.abc import Callable, Hashable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 
-# Computes on one device's shards. The first argument adds partial results over the devices, and is
-# None if the results are already complete.
-type Total = Callable[[jax.Array], jax.Array]
-type OnShards = Callable[[Total | None, Sequence[jax.Array]], Sequence[jax.Array]]
+# For each device, which part of a dimension it has.
+type Split = tuple[int, ...]
+type Splits = Mapping[str, Split]  # By a dimension's letter.
 
 
 class Subscripts(NamedTuple):
-    """A letter for each dimension, as in `einsum`. All results have the same."""
+    """A letter for each dimension, as in `einsum`. All results have the same.
+
+    A letter's sides may differ, if they are multiples of the least, as for blocks and their scales.
+    """
 
     operands: tuple[str, ...]
     result: str
     whole: str = ""  # Dimensions of which each device needs all.
+    results: int = 1
+    sums: int = 1  # The arrays of the result's size to add up, if a contraction is split.
 
     @property
     def summed(self) -> str:
@@ -25,40 +31,177 @@ class Subscripts(NamedTuple):
         return "".join(x for x in letters if x not in self.result and x not in self.whole)
 
 
-class Array[Split](NamedTuple):
+class Shard(NamedTuple):
+    """One device's place in a product."""
+
+    sides: Mapping[str, int]  # Of the whole arrays.
+    parts: Mapping[str, int]  # Of the dimensions that are split.
+    index: Callable[[str], jax.Array]  # Which of them this device has.
+    # Adds partial results over the devices. None if they are already complete.
+    total: Callable[[jax.Array], jax.Array] | None
+
+
+type OnShards = Callable[[Shard | None, Sequence[jax.Array]], Sequence[jax.Array]]
+
+
+class Array(NamedTuple):
     shape: Sequence[int]
+    itemsize: int
     splits: Sequence[Split | None]  # For each dimension.
 
 
-def choose[Split: Hashable](
+class Division(NamedTuple):
+    splits: Splits  # Of the work.
+    # A summed dimension whose devices each keep a part of the sum, by the result's dimension.
+    scatters: Mapping[str, str]
+
+    @property
+    def of_result(self) -> Splits:
+        finer = {x: _within(self.splits.get(x), self.splits[k]) for x, k in self.scatters.items()}
+        return {**self.splits, **finer}
+
+    def shard(self, subscripts: Subscripts, shapes: Sequence[Sequence[int]], *rest: Any) -> Shard:
+        """`rest` is the shard's `index` and `total`."""
+        sides = {letter: max(each) for letter, each in sides_of(subscripts, shapes).items()}
+        return Shard(sides, {letter: parts(x) for letter, x in self.splits.items()}, *rest)
+
+
+def parts(split: Split | None) -> int:
+    return max(split) + 1 if split else 1
+
+
+def sides_of(subscripts: Subscripts, shapes: Sequence[Sequence[int]]) -> dict[str, set[int]]:
+    """`shapes` are the operands' and then a result's."""
+    sides: dict[str, set[int]] = {}
+    for letters, shape in zip([*subscripts.operands, subscripts.result], shapes, strict=True):
+        for letter, side in zip(letters, shape, strict=True):
+            sides.setdefault(letter, set()).add(side)
+    return sides
+
+
+def choose(
     subscripts: Subscripts,
-    operands: Sequence[Array[Split]],
-    result: Array[Split],
-    parts: Callable[[Split], int],
-    are_independent: Callable[[Sequence[Split]], bool],
-) -> dict[str, Split]:
-    """The split of each dimension that gets one, so that as little as possible has to move.
+    operands: Sequence[Array],
+    result: Array,
+    is_allowed: Callable[[Split], bool] = lambda split: True,
+) -> Division:
+    """The division that moves the fewest bytes, and then has the most devices share the work.
 
-    A split comes first if more arrays already have it. Among equals an operand's beats the
-    result's, as leaving it would gather the operand, and then the finer one and the larger array.
+    Where both sides split a contraction alike, as many devices share the work as that allows.
+    Gathering both sides may move less, but every device would then repeat the whole product.
     """
-    holders: dict[tuple[str, Split], list[int]] = {}
-    sizes = [*(math.prod(operand.shape) for operand in operands), 0]
-    all_letters = [*subscripts.operands, subscripts.result]
-    for letters, array, size in zip(all_letters, [*operands, result], sizes, strict=True):
-        for letter, side, split in zip(letters, array.shape, array.splits, strict=True):
-            if split is None or letter in subscripts.whole:
-                continue
-            # XLA pads an uneven shard with anything, which a sum must not see.
-            if letter in subscripts.result or side % parts(split) == 0:
-                holders.setdefault((letter, split), []).append(size)
+    arrays = [*operands, result]
+    given = [
+        dict(zip(letters, array.splits, strict=True))
+        for letters, array in zip([*subscripts.operands, subscripts.result], arrays, strict=True)
+    ]
+    sides = sides_of(subscripts, [array.shape for array in arrays])
 
-    def worth(candidate: tuple[str, Split]) -> tuple[int, ...]:
-        held = holders[candidate]
-        return len(held), any(held), parts(candidate[1]), sum(held)
+    def options(letter: str) -> list[Split | None]:
+        held = [splits[letter] for splits in given if letter in splits]
+        # XLA pads an uneven shard with anything, which a sum must not see.
+        may_pad = letter in subscripts.result and len(sides[letter]) == 1
+        usable = [
+            split
+            for split in dict.fromkeys(x for split in held if split for x in _coarsenings(split))
+            if is_allowed(split) and (may_pad or min(sides[letter]) % parts(split) == 0)
+        ]
+        return [None] if letter in subscripts.whole else [*usable, None]
 
-    chosen: dict[str, Split] = {}
-    for letter, split in sorted(holders, key=worth, reverse=True):
-        if letter not in chosen and are_independent([*chosen.values(), split]):
-            chosen[letter] = split
-    return chosen
+    def with_scatters(splits: Splits) -> Division:
+        scatters = {
+            letter: summed
+            for letter, wanted in given[-1].items()
+            for summed in subscripts.summed
+            if summed in splits
+            and wanted == _within(splits.get(letter), splits[summed])
+            and min(sides[letter]) % parts(wanted) == 0
+        }
+        return Division(splits, scatters)
+
+    def cost(division: Division) -> tuple[float, int]:
+        splits, shares = division.splits, _bytes(result)
+        moved = sum(
+            _bytes(array) * _missing(held, splits)
+            for array, held in zip(operands, given, strict=False)
+        )
+        shares /= math.prod(parts(splits.get(letter)) for letter in subscripts.result)
+        scattered = math.prod(parts(splits[letter]) for letter in division.scatters.values())
+        reduced = math.prod(parts(splits.get(letter)) for letter in subscripts.summed) // scattered
+        sent = 1 - 1 / scattered + 2 * (1 - 1 / reduced) / scattered
+        made = {letter: division.of_result.get(letter) for letter in subscripts.result}
+        moved += subscripts.sums * shares * sent
+        moved += subscripts.results * _bytes(result) * _missing(made, given[-1])
+        return round(moved), -_devices(splits)
+
+    choices = list(_independent([(x, options(x)) for x in sides], {}))
+    agreed = {
+        letter: split
+        for letter in subscripts.summed
+        if sum(letter in x for x in set(subscripts.operands)) > 1
+        and (split := given[0].get(letter))
+        and all(held.get(letter, split) == split for held in given)
+    }
+    least = max((_devices(x) for x in choices if agreed and agreed.items() <= x.items()), default=1)
+    return min((with_scatters(x) for x in choices if _devices(x) >= least), key=cost)
+
+
+def _devices(splits: Splits) -> int:
+    return math.prod(map(parts, splits.values()))
+
+
+def _independent(
+    options: Sequence[tuple[str, Sequence[Split | None]]], chosen: Splits
+) -> Iterator[Splits]:
+    """Each choice in which every combination of parts is on equally many devices."""
+    if not options:
+        yield chosen
+        return
+    (letter, splits), *rest = options
+    for split in splits:
+        more = {**chosen, letter: split} if split else chosen
+        counts = [*map(parts, more.values())]
+        places = np.ravel_multi_index([*more.values()], counts) if split else [0]
+        if not split or not np.ptp(np.bincount(places, minlength=math.prod(counts))):
+            yield from _independent(rest, more)
+
+
+def _coarsenings(split: Split) -> Iterator[Split]:
+    """Itself first, and then with neighbouring parts joined."""
+    count = parts(split)
+    return (tuple(x // n for x in split) for n in range(1, count) if count % n == 0)
+
+
+def _within(outer: Split | None, inner: Split) -> Split:
+    count = parts(inner)
+    return tuple(a * count + b for a, b in zip(outer, inner, strict=True)) if outer else inner
+
+
+def _bytes(array: Array) -> float:
+    return math.prod(array.shape) * array.itemsize
+
+
+def _missing(held: Mapping[str, Split | None], wanted: Mapping[str, Split | None]) -> float:
+    """What a device receives when XLA reshards an array, as a fraction of the whole."""
+    pairs = [(split, wanted.get(letter)) for letter, split in held.items()]
+    before, after = (
+        functools.reduce(_within, filter(None, side), None)
+        for side in zip(*pairs or [(None, None)], strict=True)
+    )
+    if all(_refines(new, old) for old, new in pairs):
+        return 0
+    if all(_refines(old, new) for old, new in pairs):
+        return 1 / parts(after) - 1 / parts(before)
+    # Devices that hold the same part before also do so afterwards, as an all-to-all needs.
+    if (
+        before
+        and after
+        and parts(before) == parts(after) == len(set(zip(before, after, strict=True)))
+    ):
+        traded = max(parts(old) for old, new in pairs if old != new)
+        return (1 - 1 / traded if parts(before) == traded else 1) / parts(before)
+    return 1 - 1 / parts(before)  # XLA gathers the whole array.
+
+
+def _refines(fine: Split | None, coarse: Split | None) -> bool:
+    return not coarse or bool(fine and coarse in _coarsenings(fine))
