@@ -71,8 +71,11 @@ def run(
 
     When one rank fails or the deadline passes, the rest are killed.
     """
-    with socket.create_server(("127.0.0.1", 0)) as unused:
-        port = unused.getsockname()[1]
+    # Bound until the end, or another program could take the port while the coordinator starts.
+    reserved = socket.socket()
+    reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
+    reserved.bind(("127.0.0.1", 0))
+    port = reserved.getsockname()[1]
     settings = nccl_settings(ranks, gpus)
     if not gpus:
         settings["JAX_PLATFORMS"] = "cpu"
@@ -95,6 +98,7 @@ def run(
                 break
             time.sleep(0.05)
     finally:
+        reserved.close()
         for process in processes:
             process.kill()
     return [process.wait() for process in processes]

@@ -1,7 +1,8 @@
 """Trains one mixture-of-experts layer of Qwen3-30B-A3B's size, or a small one without a GPU.
 
-With --ranks, the experts and the tokens are split over that many devices. It first checks a small
-layer against plain JAX and one device, and then prints the loss, the time and the memory.
+With --ranks, or with 2, 4 or 8 GPUs, the experts and the tokens are split over the devices. It
+first checks a small layer against plain JAX and one device, and then prints the loss, the time and the
+memory.
 """
 
 import argparse
@@ -172,7 +173,8 @@ def check(ranks: int) -> None:
     for label, case in [("against one device", inputs), ("when a rank gets no token", idle)]:
         got = with_gradients(sharded_moe, *over_ranks(case))
         compare(label, got, with_gradients(moe, *case))
-    if jax.process_index() == ranks - 1 and got["d_down"].addressable_data(0).any():
+    shards = got["d_down"].addressable_shards
+    if any(shard.data.any() for shard in shards if shard.device == jax.devices()[-1]):
         sys.exit("The last rank got tokens.")
 
 
@@ -207,7 +209,8 @@ def train(size: Size, tokens: int, steps: int, ranks: int) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    on_gpu, ranks = jax.default_backend() == "gpu", options.ranks or 1
+    on_gpu, devices = jax.default_backend() == "gpu", jax.device_count()
+    ranks = options.ranks or (devices if on_gpu and SMALL.experts % devices == 0 else 1)
     size = QWEN3_30B_A3B if on_gpu else SMALL
     tokens = options.tokens or (16384 if on_gpu else 256)
     if SMALL.experts % ranks or tokens % ranks:

@@ -181,6 +181,24 @@ def halves_are_summed_in_float32(mesh):
     assert_shards(got, [np.float32(x).sum(0).astype(x.dtype)] * 2)
 
 
+def means_whose_sums_overflow(mesh):
+    def body(xs):
+        return jax_ext.pmean(xs, "x"), jax.grad(lambda x: jax_ext.pmean(x, "x").sum())(xs[2])
+
+    values = [np.float16(30_000), jnp.bfloat16(2.0**127), np.float32(2.0**127), np.int32(2**30)]
+    xs = [np.full((mesh.size, 9), value) for value in values]
+    for settings in ALGORITHMS:
+        with collective_tuning(**settings):
+            means, gradient = per_rank(mesh, body)(xs)
+        for mean, x in zip(means, xs, strict=True):
+            assert mean.dtype == (x.dtype if x.dtype.kind != "i" else np.float32)
+            # XLA and NCCL divide by multiplying, and round twice.
+            np.testing.assert_allclose(
+                np.float64(mean.addressable_data(0)), np.float64(x[:1]), 3e-7
+            )
+        np.testing.assert_allclose(gradient.addressable_data(0), 1 / mesh.size, 3e-7)
+
+
 def independent_calls(mesh):
     ranks = np.arange(1, mesh.size + 1, dtype=np.float32)
     body = by_each_algorithm(lambda x: (psum(x, "x"), psum(10 * x, "x"), lax.psum(x, "x"), x))
@@ -295,6 +313,7 @@ CASES = [
     empty_arrays,
     bools_count_and_integers_wrap,
     halves_are_summed_in_float32,
+    means_whose_sums_overflow,
     independent_calls,
     control_flow_and_vmap,
     derivatives_equal_those_of_lax,

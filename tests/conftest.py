@@ -8,14 +8,18 @@ from pathlib import Path
 # Strict makes a GPU test fail if it takes the lax route.
 os.environ["JAX_EXT_STRICT"] = "1"
 os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+os.environ["NCCL_SOCKET_IFNAME"] = "lo"
 
 import jax
 import local_ranks
 import pytest
+from support import run_python
 
 from jax_ext import _device, _routes
 
 jax.config.update("jax_num_cpu_devices", 4)
+
+RANK_MAIN = Path(__file__).with_name("rank_main.py")
 
 
 def pytest_configure(config):
@@ -28,11 +32,17 @@ def pytest_report_header():
     return f"jax {jax.__version__} on {jax.devices()[0].device_kind}"
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    if jax.default_backend() != "gpu" or _routes.why_not_hopper():
-        for item in items:
-            if item.get_closest_marker("gpu"):
-                item.add_marker(pytest.mark.skip(reason="needs a Hopper GPU"))
+    gpus = 0 if jax.default_backend() != "gpu" or _routes.why_not_hopper() else jax.device_count()
+    for item in items:
+        if marker := item.get_closest_marker("several_gpus"):
+            item.add_marker(pytest.mark.gpu)
+            if gpus < (least := marker.kwargs.get("least", 2)):
+                reason = f"needs {least} Hopper GPUs; tests/virtual_gpus.py makes them of one"
+                item.add_marker(pytest.mark.skip(reason=reason))
+        elif item.get_closest_marker("gpu") and not gpus:
+            item.add_marker(pytest.mark.skip(reason="needs a Hopper GPU"))
 
 
 @pytest.fixture(autouse=True)
@@ -47,6 +57,35 @@ def default_device(request):
 def platform(request):
     """Runs a test once on each."""
     return request.param
+
+
+@pytest.fixture(
+    params=[
+        "cpu",
+        pytest.param("gpu", marks=pytest.mark.gpu),
+        pytest.param("gpu", marks=pytest.mark.several_gpus, id="gpus"),
+    ]
+)
+def mesh_platform(request):
+    """As `platform`, for a test that takes all the devices. It also runs on several GPUs."""
+    return request.param
+
+
+@pytest.fixture
+def run_alone(default_device):
+    """Runs a module-level function in a new process with all the devices, and returns its log."""
+
+    def run(body, **settings):
+        if default_device.platform == "cpu":
+            settings = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "4", **settings}
+        done = run_python(
+            RANK_MAIN, inspect.getfile(body), body.__name__, env=os.environ | settings
+        )
+        print(log := done.stdout + done.stderr)
+        assert done.returncode == 0, log
+        return log
+
+    return run
 
 
 @pytest.fixture
@@ -72,11 +111,10 @@ def run_ranks(default_device, tmp_path):
     """Runs a module-level function in N jax.distributed processes, and returns their logs."""
 
     def run(body, ranks, *, deadline_s=240, environment=None, expect_failure=False):
-        main = Path(__file__).with_name("rank_main.py")
         paths = [tmp_path / f"rank{rank}.log" for rank in range(ranks)]
         with ExitStack() as files:
             codes = local_ranks.run(
-                [str(main), inspect.getfile(body), body.__name__],
+                [str(RANK_MAIN), inspect.getfile(body), body.__name__],
                 ranks,
                 gpus=jax.device_count() if default_device.platform == "gpu" else 0,
                 deadline_s=deadline_s,

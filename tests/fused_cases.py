@@ -5,6 +5,7 @@ import functools
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from collective_cases import ALGORITHMS, by_each_algorithm
 from fused_support import (
     BF16,
@@ -14,6 +15,7 @@ from fused_support import (
     expect_scattered,
     expect_sent,
     random_slices,
+    traded,
 )
 from jax import P, lax
 from jax.sharding import Mesh
@@ -39,9 +41,9 @@ def norm(x, residual, weight, axes="x"):
     return jax_ext.psum_rms_norm(x, residual, weight, axes, eps=0.5)
 
 
-def send(operand, output, here, sizes, there, axes="x", **groups):
+def send(operand, output, here, sizes, there, received, axes="x", **groups):
     return jax_ext.ragged_all_to_all(
-        operand, output, here, sizes, there, sizes, axis_name=axes, **groups
+        operand, output, here, sizes, there, received, axis_name=axes, **groups
     )
 
 
@@ -150,18 +152,19 @@ def norm_derivatives_equal_those_of_lax(mesh):
 
 def ragged_rows_of_any_size(mesh):
     cases = [((), np.int8, 1), ((3,), BF16, 2), ((2, 33), np.float32, 40), ((2048,), BF16, 3)]
+    cases.append(((), np.int32, 1100 // mesh.size))  # More slices than a block has threads.
     for seed, (row, dtype, per_peer) in enumerate(cases):
         slices, rows = random_slices(seed, mesh.size, per_peer, 200)
         arrays = [whole_numbers(n, (mesh.size, n, *row), dtype, 99) for n in (200, rows)]
         assert_shards(per_rank(mesh, send)(*arrays, *slices), expect_sent(*arrays, *slices))
 
 
-def ragged_slices_stay_within_the_arrays(mesh):
+def ragged_slices_that_are_empty_or_touch(mesh):
+    """An empty slice may have any offsets. The others end where a neighbour or an array does."""
     size, huge = mesh.size, 2**31 - 1
-    bad = [(-1, 3, 0), (0, -2, 0), (0, 3, -1), (-huge - 1, huge, 0), (huge, huge, 0), (0, 5, huge)]
-    slices = np.int32([[[*bad, (8, huge, 4 * rank)] * size] for rank in range(size)])[:, 0]
-    slices[-1, len(bad) :: len(bad) + 1, 0] = 0  # So that the output's end cuts these.
-    slices = np.moveaxis(slices, 2, 0)
+    empty = [(-1, 0, 0), (0, 0, -huge - 1), (huge, 0, huge), (0, 0, 1)]
+    slices = np.int32([[*empty, (6, 4, 4 * rank)] * size for rank in range(size)])
+    slices = [*np.moveaxis(slices, 2, 0), traded(slices[..., 1])]
     operand, output = (whole_numbers(n, (size, n, 8), np.float32, 99) for n in (10, 4 * size))
 
     def body(operand, output, *slices):
@@ -170,6 +173,35 @@ def ragged_slices_stay_within_the_arrays(mesh):
 
     want = expect_sent(operand, output, *slices), expect_fetched(output, 10, *slices)
     assert_shards(per_rank(mesh, body)(operand, output, *slices), want)
+
+
+HUGE = 2**31 - 1
+# The vector to change, its last entry on the last rank, and the error.
+BAD_SLICES = [
+    *((0, here, "outside operand") for here in (-1, 7, HUGE)),
+    *((1, size, "negative size") for size in (-2, HUGE)),
+    *((2, there, "outside operand") for there in (-1, HUGE)),
+    (2, 1, "same row"),
+    (3, 3, "recv_sizes differs"),
+]
+
+
+def send_bad_slices(size, vector, entry, per_peer=1):
+    """The arguments of `send`, for each rank."""
+    count = size * per_peer
+    there = 4 * np.arange(count).reshape(size, 1, per_peer).repeat(size, 1).reshape(size, count)
+    slices = np.int32([0 * there, 0 * there + 4, there, 0 * there + 4])
+    slices[vector, -1, -1] = entry
+    return [np.ones((size, rows, 8), np.float32) for rows in (10, 4 * count)] + list(slices)
+
+
+def bad_slices_fail_on_every_rank(mesh):
+    """On the route without a kernel, after which the devices can go on."""
+    run = per_rank(mesh, lambda *arrays: lax.psum(send(*arrays), "x"))
+    for vector, entry, words in BAD_SLICES:
+        with pytest.raises(Exception, match=f"jax_ext.ragged_all_to_all: .*{words}"):
+            jax.block_until_ready(run(*send_bad_slices(mesh.size, vector, entry)))
+    assert_shards(run(*send_bad_slices(mesh.size, 0, 6)), np.float32(mesh.size))
 
 
 def ragged_gradients_add_rows_that_were_sent_twice(mesh):
@@ -243,7 +275,7 @@ CASES = [
     products_within_a_budget,
     product_derivatives_equal_those_of_lax,
     norm_derivatives_equal_those_of_lax,
-    ragged_slices_stay_within_the_arrays,
+    ragged_slices_that_are_empty_or_touch,
     ragged_gradients_add_rows_that_were_sent_twice,
     in_a_loop_and_under_vmap,
     one_axis_of_a_larger_mesh,

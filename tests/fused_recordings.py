@@ -85,23 +85,24 @@ def _norm(ranks, rows, width):
 
 
 def _ragged(ranks, rows, width):
-    def fetch(source, *slices):
-        def send(operand):
-            return fused_cases.send(operand, 0 * source, *slices)
+    def send(operand, output, slices):
+        return fused_cases.send(operand, output, *slices)
 
-        return jax.linear_transpose(send, jax.ShapeDtypeStruct((rows, width), BF16))(source)
+    def fetch(source, slices):
+        operand = jax.ShapeDtypeStruct((rows, width), BF16)
+        return jax.linear_transpose(lambda x: send(x, 0 * source, slices), operand)(source)
 
     drawn = [random_slices(seed, ranks, 2, rows, overlapping=bool(seed)) for seed in range(2)]
-    # Slices hang over the ends of both arrays, and what follows the result must stay as it is.
-    rows, room = rows - 5, min(room for _, room in drawn) - 5
-    operands = _operands(ranks, (rows, width), (room, width))
+    operands = _operands(ranks, (rows, width), (max(room for _, room in drawn), width))
+    # What follows the result must stay as it is.
     guard = np.full((ranks, 8 * width), 0xFFFF, np.uint16)
-    calls = [[*arrays, *slices] for arrays, (slices, _) in zip(operands, drawn, strict=True)]
-    sends = [(call, [expect_sent(*call), guard]) for call in calls]
-    yield _record(fused_cases.send, sends, order=[0, 5, 2, 3, 4, 5], updated=1)
-    yield _record(
-        fetch, [(call[1:], [expect_fetched(call[1], rows, *call[2:]), guard]) for call in calls]
-    )
+    sends, fetches = [], []
+    for (x, output), (slices, _) in zip(operands, drawn, strict=True):
+        stacked = slices.swapaxes(0, 1)
+        sends.append(([x, output, stacked], [expect_sent(x, output, *slices), guard]))
+        fetches.append(([output, stacked], [expect_fetched(output, rows, *slices), guard]))
+    yield _record(send, sends, order=[0, 3, 2, 3], updated=1)
+    yield _record(fetch, fetches)
 
 
 def fused_recordings(ranks):

@@ -28,6 +28,11 @@ def expect_norm(x, residual, weight, eps):
     return normed.astype(x.dtype), rows
 
 
+def traded(x):
+    """From an entry for each slice that a rank sends to one for each that it gets, and back."""
+    return x.reshape(len(x), len(x), -1).swapaxes(0, 1).reshape(x.shape)
+
+
 def random_slices(seed, ranks, per_peer, rows, overlapping=False):
     """Skewed slices, some empty, with gaps and in no order; and the rows that a receiver needs."""
     random, count = np.random.default_rng(seed), ranks * per_peer
@@ -39,34 +44,30 @@ def random_slices(seed, ranks, per_peer, rows, overlapping=False):
         gaps = random.multinomial(slack, np.full(len(sizes), 1 / len(sizes)))
         return ((sizes[order] + gaps).cumsum() - sizes[order])[np.argsort(order)]
 
-    def swap(x):
-        return x.reshape(ranks, ranks, per_peer).swapaxes(0, 1).reshape(ranks, count)
-
     here = np.stack([placed(mine, rows // 4) for mine in sizes])
-    there = swap(np.stack([placed(arriving, 3) for arriving in swap(sizes)]))
+    there = traded(np.stack([placed(arriving, 3) for arriving in traded(sizes)]))
     here = here % (rows // 4) if overlapping else here
-    return np.int32([here, sizes, there]), int((there + sizes).max()) + 1
+    return np.int32([here, sizes, there, traded(sizes)]), int((there + sizes).max()) + 1
 
 
-def _each_slice(rows_here, rows_there, *slices):
+def _each_slice(*slices):
     ranks, count = slices[0].shape
     for rank, at in np.ndindex(ranks, count):
-        here, size, there = (int(vector[rank, at]) for vector in slices)
-        size = min(size, rows_here - here, rows_there - there)
-        if min(here, there) >= 0 and size > 0:
+        here, size, there = (int(vector[rank, at]) for vector in slices[:3])
+        if size:
             peer = at // (count // ranks)
             yield (rank, slice(here, here + size)), (peer, slice(there, there + size))
 
 
 def expect_sent(operand, output, *slices):
     result = output.copy()
-    for here, there in _each_slice(operand.shape[1], output.shape[1], *slices):
+    for here, there in _each_slice(*slices):
         result[there] = operand[here]
     return result
 
 
 def expect_fetched(source, rows, *slices):
     result = np.zeros((len(source), rows, *source.shape[2:]), np.float32)
-    for here, there in _each_slice(rows, source.shape[1], *slices):
+    for here, there in _each_slice(*slices):
         result[here] += source[there]
     return result.astype(source.dtype)

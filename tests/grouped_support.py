@@ -8,8 +8,9 @@ from support import whole_numbers
 
 def spans(sizes, rows, held=None, offset=0):
     """The rows of each held group."""
-    ends = itertools.accumulate((max(0, int(size)) for size in sizes), initial=0)
-    listed = [slice(min(a, rows), min(b, rows)) for a, b in itertools.pairwise(ends)]
+    ends = itertools.accumulate(map(int, sizes), initial=0)
+    listed = [slice(*pair) for pair in itertools.pairwise(ends)]
+    assert not listed or listed[-1].stop <= rows
     groups = range(offset, offset + (len(sizes) if held is None else held))
     return [listed[g] if 0 <= g < len(sizes) else slice(0) for g in groups]
 

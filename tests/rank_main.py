@@ -1,4 +1,4 @@
-"""One rank of the run_ranks fixture: rank_main.py FILE FUNCTION"""
+"""A process of the run_ranks and run_alone fixtures: rank_main.py FILE FUNCTION"""
 
 import os
 import runpy

@@ -1,8 +1,6 @@
 """Products of sharded arrays under plain `jit`, beside JAX's own. They run on any 4 devices."""
 
 import functools
-import math
-import re
 
 import jax
 import jax.numpy as jnp
@@ -11,16 +9,12 @@ from jax import P
 from jax.sharding import AxisType, NamedSharding
 from mesh_support import assert_shards, sharded
 from support import small_operands
+from traffic import moved, plain_gated
 
 import jax_ext
 
 AUTO, EXPLICIT = AxisType.Auto, AxisType.Explicit
 SIZES = np.int32([3, 0, 9, 2])
-
-
-def plain_gated(x, w_gate, w_up, *, out_sharding=None, product=jnp.matmul):
-    gate, up = (product(x, w, out_sharding=out_sharding) for w in (w_gate, w_up))
-    return jax.nn.relu(gate) * up
 
 
 def plain_ragged(x, w, *, out_sharding=None):
@@ -78,18 +72,27 @@ CASES = {
     "ragged, columns": (RAGGED, GROUPS, P(), P(_, _, XY), P(_, XY)),
     "ragged, contraction": (RAGGED, GROUPS, P(_, XY), P(_, XY), P()),
     "ragged, both": (RAGGED, GROUPS, P(_, Y), P(_, Y, X), P(_, X)),
+    "ragged, rows": (RAGGED, GROUPS, P(XY), P(), P(XY)),
+    "ragged, rows and weights": (RAGGED, GROUPS, P(X), P(_, X, Y), P(X, Y)),
+    "ragged, groups": (RAGGED, [(16, 8), (4, 8, 120)], P(X), P(XY), P(X)),
+    "ragged, vmap": (mapped(RAGGED, (0, None)), [(2, 16, 8), (4, 8, 12)], P(X, Y), P(), P(X, Y)),
+    "grouped gated, rows": (GROUPED_GATED, GROUPS, P(X), P(_, _, Y), P(X, Y)),
+    "grouped gated, groups": (GROUPED_GATED, [(16, 8), (4, 8, 120)], P(Y), P(X), P(Y)),
+    "few rows, weights split as they are": (MATMUL, [(4, 64), (64, 32)], P(X), P(X, Y), P(X, Y)),
     "grouped gated, both": (GROUPED_GATED, GROUPS, P(_, X), P(_, X, Y), P(_, Y)),
 }
 
 
 def grid(kinds, devices=None, shape=(2, 2)):
-    return jax.sharding.Mesh(np.reshape(devices or jax.devices(), shape), XY, axis_types=kinds)
+    return jax.sharding.Mesh(np.reshape(devices or jax.devices()[:4], shape), XY, axis_types=kinds)
 
 
-def gathered_elements(text):
-    shapes = re.findall(r"= (.*?) all-gather(?:-start)?\(", text)
-    sides = [re.findall(r"\[([\d,]+)\]", shape)[-1].split(",") for shape in shapes]
-    return sum(math.prod(map(int, shape)) for shape in sides)
+def is_typed(name):
+    """On an Explicit mesh, rows and groups must be whole."""
+    _, _, of_x, of_w, _ = CASES[name]
+    return not name.startswith(("ragged", "grouped")) or not any(
+        [*of_x[: 2 if "vmap" in name else 1], *of_w[:1]]
+    )
 
 
 def forward_and_backward(function, mesh, specs):
@@ -119,13 +122,11 @@ def check(case, mesh):
     """Returns the compiled program's text."""
     arrays, operands, specs = operands_of(case, mesh)
     with jax.set_mesh(mesh if mesh.explicit_axes else None):
-        ours, plain = (
-            forward_and_backward(function, mesh, specs).lower(*operands).compile()
-            for function in case[0][:2]
-        )
+        ours = forward_and_backward(case[0][0], mesh, specs).lower(*operands).compile()
+        plain = forward_and_backward(case[0][1], mesh, specs).lower(*operands).compile()
     with jax.default_device(jax.local_devices(backend="cpu")[0]):
         y, backward = jax.vjp(case[0][1], *arrays[:-1])
         want = jax.tree.map(np.asarray, (y, backward(arrays[-1])))
     assert_shards(ours(*operands), want)
-    assert gathered_elements(ours.as_text()) <= gathered_elements(plain.as_text())
+    assert moved(ours, mesh.size) <= moved(plain, mesh.size)
     return ours.as_text()

@@ -6,7 +6,6 @@ import time
 
 import halo_exchange
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import P
@@ -14,7 +13,7 @@ from mesh_support import EACH, IN_GRAPHS, assert_shards, sharded, sum_over_x
 from support import BYTE_DTYPES, eventually, random_bits, whole_numbers
 
 import jax_ext
-from jax_ext import Buffer, Launch, Shared, Team, _native, symmetric
+from jax_ext import Buffer, Launch, Shared, Team, _native, _views, symmetric
 
 
 def split(mesh):
@@ -88,6 +87,18 @@ def processes_free_at_different_times(mesh):
             time.sleep(whims.random() / 200)
 
 
+def outside_writes_show_on_the_host(mesh):
+    """As those of PyTorch or of a peer. In one process, where the whole array can be read."""
+    array = symmetric.zeros((mesh.size, 4), np.int32, split(mesh))
+    shards = [shard.data for shard in array.addressable_shards]
+    for value in range(3):
+        source = np.full(4, value, np.int32)
+        for shard, address in zip(shards, addresses(array), strict=True):
+            _native.fill(_views.ordinal(shard.device), address, source.ctypes.data, source.nbytes)
+        for x in (array, *shards):
+            assert (np.asarray(x) == value).all() and (jax.device_get(x) == value).all()
+
+
 def no_room_is_an_error(mesh):
     with pytest.raises(MemoryError, match=r"no room.*XLA_CLIENT_MEM_FRACTION"):
         symmetric.empty((mesh.size, 1 << 50), np.uint8, split(mesh))
@@ -158,14 +169,15 @@ def assert_no_copy_of(shape, compiled):
 
 def donated_steps_keep_the_address(mesh, steps=1000):
     totals, table, gain = operands(mesh)
-    places = [*addresses(totals), *addresses(table)]
+    places = [addresses(totals), addresses(table)]
     registrations = _native.counters()["registrations"]
     step = jitted(mesh, accumulate).lower(totals, table).compile()
     assert_no_copy_of("s32[1,64]", step)
     for _ in range(steps):
         totals, seen = step(totals, table)
-        assert addresses(totals) == places[:1]
-    assert np.asarray(seen.addressable_data(0)).view(np.uint64).tolist() == [places]
+        assert addresses(totals) == places[0]
+    rows = np.concatenate([shard.data for shard in seen.addressable_shards])
+    assert rows.view(np.uint64).T.tolist() == places
     assert_shards(totals, steps * gain)
     assert _native.counters()["registrations"] == registrations
 
@@ -198,18 +210,27 @@ def moved_arrays_are_an_error(mesh):
     assert_shards(jitted(mesh, accumulate)(totals, table)[0], gain)
 
 
-def swapped_results_are_right(mesh):
+def swapped_results_keep_their_memory(mesh):
     def swap(first, second, table):
         return accumulate(second, table)[0], accumulate(first, table)[0]
 
-    (first, table, gain), second = operands(mesh), operands(mesh)[1]
-    want = [whole_numbers(0, gain.shape, np.int32) + gain, gain]
-    try:
-        got = jax.block_until_ready(jitted(mesh, swap, donate=(0, 1))(first, second, table))
-    except Exception as error:
-        assert "not in the symmetric heap" in str(error)
-    else:
-        assert_shards(got, want)
+    def swap_in_a_loop(first, second, table):
+        def step(_, pair):
+            return swap(*pair, table)[::-1]
+
+        return jax.lax.fori_loop(0, 1, step, (first, second))[::-1]
+
+    for body in (swap, swap_in_a_loop):
+        first, table, gain = operands(mesh)
+        second = symmetric.put(table)
+        places = addresses(second), addresses(first)
+        got = jitted(mesh, body, donate=(0, 1))(first, second, table)
+        assert_shards(got, [whole_numbers(0, gain.shape, np.int32) + gain, gain])
+        assert tuple(map(addresses, got)) == places
+    assert (
+        tuple(map(addresses, jax.jit(lambda *xs: xs[::-1], donate_argnums=(0, 1))(*got)))
+        == places[::-1]
+    )
 
 
 def tensor_maps_take_them(mesh):
@@ -249,7 +270,9 @@ def many_segments_keep_their_windows(mesh):
     windows, fillers = stat("windows"), fillers[:0]
     eventually(lambda: stat("bytes_in_use") < 1 << 20)
     symmetric.empty((mesh.size, 300 << 20), np.uint8, split(mesh))
-    assert stat("windows") < 8 < 34 < windows and stat("bytes_held") < 1 << 30
+    shards = len(mesh.local_devices)
+    assert stat("windows") < 8 * shards < 34 * shards < windows
+    assert stat("bytes_held") < shards << 30
 
 
 def one_axis_of_a_grid(mesh):
@@ -257,7 +280,7 @@ def one_axis_of_a_grid(mesh):
     totals, table, gain = operands(grid, spec)
     step = jitted(grid, lambda x, y: accumulate(x, y, axis="y")[0], spec=spec)
     totals, registrations = step(totals, table), _native.counters()["registrations"]
-    assert_shards(step(totals, table), 2 * jnp.roll(gain, -2, 0))
+    assert_shards(step(totals, table), 2 * np.roll(gain, -2, 0))
     assert _native.counters()["registrations"] == registrations
 
 
@@ -265,6 +288,6 @@ KERNEL_CASES = [
     donated_steps_keep_the_address,
     loops_and_graphs_keep_the_address,
     moved_arrays_are_an_error,
-    swapped_results_are_right,
+    swapped_results_keep_their_memory,
     tensor_maps_take_them,
 ]

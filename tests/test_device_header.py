@@ -1,14 +1,13 @@
 """TMA copies, mbarriers and wgmma, as a user's kernel calls them."""
 
 import math
-import os
-from pathlib import Path
+import re
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support import assert_equal, machine_code, poisoned, run_python, spills, whole_numbers
+from support import assert_equal, machine_code, poisoned, spills, whole_numbers
 from tma_transpose import transpose
 
 import jax_ext
@@ -202,15 +201,12 @@ def test_transpose_example(platform, dtype):
     assert_equal(poisoned(transpose, x) if platform == "gpu" else transpose(x), x.T)
 
 
+def wait_for_too_many_bytes():
+    with pytest.raises(jax.errors.JaxRuntimeError) as caught:
+        jax.block_until_ready(copy_box(np.ones(8, "float32"), (0,), (4,), moved_bytes=32))
+    assert re.search(r"kernel '\w+' on GPU 0: Mbarrier::wait did not end", str(caught.value))
+
+
 @pytest.mark.gpu
-def test_a_wait_that_cannot_end_is_an_error():
-    program = """
-import numpy, test_device_header as test
-test.copy_box(numpy.ones(8, "float32"), (0,), (4,), moved_bytes=32)
-"""
-    tests = Path(__file__).parent
-    path = os.pathsep.join([str(tests.parent / "examples"), os.environ.get("PYTHONPATH", "")])
-    environment = {**os.environ, "JAX_EXT_TIMEOUT_S": "0.5", "PYTHONPATH": path}
-    run = run_python("-c", program, env=environment, cwd=tests)
-    assert run.returncode
-    assert "CUDA_ERROR_ILLEGAL_ADDRESS" in run.stderr
+def test_a_wait_that_cannot_end_is_an_error(run_alone):
+    run_alone(wait_for_too_many_bytes, JAX_EXT_TIMEOUT_S="0.5")

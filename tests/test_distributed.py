@@ -90,6 +90,7 @@ def separate_hosts():
         cases.moves_keep_every_bit,
         cases.partial_permutations,
         cases.halves_are_summed_in_float32,
+        cases.means_whose_sums_overflow,
         cases.nan_wins_an_extreme,
         sums_longer_than_the_staging_buffer,
     ]
@@ -123,11 +124,12 @@ def replays(mesh, rounds=100):
 
 def command_buffers():
     counted = replays(world())
-    assert 0 < counted["captured_calls"] <= counted["device_calls"] < 50, counted
+    assert 0 < counted["captured_calls"] <= counted["device_calls"], counted
+    assert counted["device_calls"] < 50 * jax.local_device_count(), counted
     shift = per_rank(world(), lambda x: ring_shift(x, axis_name="x"), compiler_options=IN_GRAPHS)
     for seed in range(5):
-        x = whole_numbers(seed, (2, 1000), np.float32)
-        assert_shards(shift(x), x[::-1])
+        x = whole_numbers(seed, (jax.device_count(), 1000), np.float32)
+        assert_shards(shift(x), np.roll(x, 1, 0))
     assert _native.counters()["captured_calls"] > counted["captured_calls"]
 
 
@@ -138,7 +140,7 @@ def large_messages_are_not_staged():
 
         return jax.jit(jax.shard_map(one, mesh=world(), in_specs=EACH, out_specs=EACH))
 
-    x = sharded(world(), np.ones((4, 1 << 20), np.float32))
+    x = sharded(world(), np.ones((jax.device_count() ** 2, 1 << 20), np.float32))
     for name in ("psum", "all_gather", "psum_scatter", "all_to_all", "ppermute"):
         text = re.sub(r'cubin = "[^"]*"', "", each(name).lower(x).compile().as_text())
         assert text.count("custom-call(") == 1 and not re.search(r" copy(-start)?\(", text), text
@@ -148,40 +150,73 @@ def windows_stay_few():
     for count in range(1000, 1050):
         with jax_ext.collective_tuning(push_bytes=0):
             run = per_rank(world(), sum_over_x)
-            x = whole_numbers(count, (2, 4 * count), np.float32)
+            x = whole_numbers(count, (jax.device_count(), 4 * count), np.float32)
             results = [run(x) for _ in range(20)]
         assert_shards(results[-1], x.sum(0))
-    counters = _native.counters()
-    assert counters["windows"] <= 4 and counters["workspace_bytes"] < 8 << 20, counters
+    counters, ranks = _native.counters(), jax.local_device_count()
+    assert counters["windows"] <= 4 * ranks, counters
+    assert counters["workspace_bytes"] < ranks * jax.device_count() * (4 << 20), counters
 
 
 def messages_grow_while_a_rank_is_late():
+    ranks = np.arange(jax.device_count(), dtype=np.int32)
+
+    def is_right(count, x):
+        ramp = jnp.arange(count, dtype=np.int32)
+        return (sum_over_x(x + ramp) == ranks.sum(dtype=np.int32) + len(ranks) * ramp).all()
+
     for power in range(10, 29, 3):
-        count = (1 << power) // 4
         time.sleep(0.2 * (jax.process_index() == power % 2))
-        ramp = functools.partial(jnp.arange, count, dtype=np.int32)
-        run = per_rank(world(), lambda x: (sum_over_x(x + ramp()) == 1 + 2 * ramp()).all())  # noqa: B023
-        assert_shards(run(np.int32([0, 1])), np.True_)
+        run = per_rank(world(), functools.partial(is_right, (1 << power) // 4))
+        assert_shards(run(ranks), np.True_)
+
+
+CONCURRENT = {**IN_GRAPHS, "xla_gpu_command_buffer_scheduling_mode": "CONCURRENT"}
+
+
+def concurrent_command_buffers():
+    def body(xs):
+        return cases.by_each_algorithm(sum_over_x)(xs)
+
+    run, before = per_rank(world(), body, compiler_options=CONCURRENT), _native.counters()
+    for seed in range(10):
+        xs = list(whole_numbers(seed, (6, jax.device_count(), 3000), np.float32))
+        assert_shards(run(xs), [[x.sum(0) for x in xs]] * len(cases.ALGORITHMS))
+    assert _native.counters()["captured_calls"] == before["captured_calls"]
+
+
+WHOLE_PROGRAMS = [
+    command_buffers,
+    concurrent_command_buffers,
+    large_messages_are_not_staged,
+    windows_stay_few,
+    messages_grow_while_a_rank_is_late,
+]
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(
-    "body",
-    [
-        command_buffers,
-        large_messages_are_not_staged,
-        windows_stay_few,
-        messages_grow_while_a_rank_is_late,
-    ],
-)
+@pytest.mark.parametrize("body", WHOLE_PROGRAMS)
 def test_two_processes(run_ranks, body):
     run_ranks(body, 2)
 
 
+def non_blocking_communicators():
+    run_cases([cases.every_algorithm, peer_kernel_cases.metadata_follows_the_mesh])
+    assert _native.counters()["device_calls"] and not _native.counters()["host_calls"]
+
+
+NON_BLOCKING = {"XLA_FLAGS": "--xla_gpu_nccl_blocking_communicators=false"}
+
+
+@pytest.mark.gpu
+def test_non_blocking_communicators(run_ranks):
+    run_ranks(non_blocking_communicators, 2, environment=NON_BLOCKING)
+
+
 def programs_queued_without_waiting():
-    grid = Mesh(np.reshape(jax.devices(), (2, 2)), ("a", "b"))
-    x = whole_numbers(0, (4, 1 << 16), np.float32)
-    want = np.tile(x.reshape(2, 2, -1).sum(0), (2, 1))
+    grid = Mesh(np.reshape(jax.devices(), (2, -1)), ("a", "b"))
+    x = whole_numbers(0, (grid.size, 1 << 16), np.float32)
+    want = np.tile(x.reshape(2, -1, 1 << 16).sum(0), (2, 1))
 
     def slow(x):
         return jax.lax.fori_loop(0, 10, lambda i, total: total + jax_ext.psum(i * x, "a"), 0 * x)

@@ -119,6 +119,33 @@ def one_host_stays_away_while_the_other_loads_kernels():
         jax.block_until_ready([stuck, saxpy(ONES, ONES)])
 
 
+def hosts_disagree():
+    """On a shape, or in one program on a branch. Each process gets an exception."""
+    os.environ["NCCL_HOSTID"] = f"host{jax.process_index()}"
+    check_sum(world(), 256)
+
+    def branches(x):
+        def sum_of(count):
+            return lambda: x.at[:count].set(sum_over_x(x[:count]))
+
+        return jax.lax.cond(jax.lax.axis_index("x") == 0, sum_of(64), sum_of(128))
+
+    with pytest.raises(jax.errors.JaxRuntimeError) as caught:
+        if os.environ["CASE"] == "shape":
+            check_sum(world(), 512 + jax.process_index())
+        jax.block_until_ready(per_rank(world(), branches)(ONES))
+    rank = jax.process_index()
+    words = f"'jax_ext_psum' on rank {rank}, GPU 0: rank {1 - rank} is in a different collective"
+    assert words in str(caught.value), caught.value
+    os._exit(0)  # The GPU's context has ended.
+
+
+@pytest.mark.parametrize("case", ["shape", "branch"])
+def test_host_api_notices_ranks_that_disagree(run_ranks, case):
+    settings = {"CASE": case, "XLA_FLAGS": "--xla_gpu_shard_autotuning=false"}
+    run_ranks(hosts_disagree, 2, deadline_s=120, environment=settings)
+
+
 def one_rank_dies_before_the_communicator_exists():
     mesh = world()
     if jax.process_index() == 1:
@@ -130,7 +157,10 @@ def one_rank_dies_before_the_communicator_exists():
     ("body", "words"),
     [
         (one_rank_dies, ["jax_ext_psum", "rank 1 of the group did not arrive"]),
-        (one_rank_skips_a_branch, ["jax_ext_all_gather", "did not arrive"]),
+        (
+            one_rank_skips_a_branch,
+            ["Error: jax_ext kernel 'jax_ext_all_gather'", "1 did not arrive"],
+        ),
         (one_host_stays_away, ["captured: False", "jax_ext_psum", "did not arrive"]),
         (one_host_stays_away_from_a_graph, ["captured: True", "jax_ext_psum", "did not arrive"]),
         (one_host_stays_away_while_the_other_loads_kernels, ["jax_ext_psum", "did not arrive"]),

@@ -28,7 +28,7 @@ def test_links_lead_somewhere():
 
 
 @pytest.mark.parametrize("page", SNIPPETS)
-def test_snippets(platform, page):
+def test_snippets(mesh_platform, page):
     names = {}
     for snippet in SNIPPETS[page]:
         exec(snippet, names)

@@ -48,7 +48,7 @@ def large_buffers_are_not_staged(mesh):
         return jnp.sin(send(y, jnp.cos(x), *slices))
 
     run = jax.jit(jax.shard_map(body, mesh=mesh, in_specs=(P("x"), P(), P()), out_specs=P("x")))
-    arrays = np.ones((2048, 1024), BF16), np.ones((1024, 1024), BF16), [np.ones(mesh.size, int)] * 3
+    arrays = np.ones((2048, 1024), BF16), np.ones((1024, 1024), BF16), [np.ones(mesh.size, int)] * 4
     text = run.lower(*arrays).compile().as_text()
     assert text.count("custom-call(") == 4
     assert not re.findall(r"bf16\[\d+,[\d,]+\]\S* copy(?:-start)?\(.{80}", text)
@@ -85,9 +85,7 @@ def test_gpu_processes(run_ranks, ranks, body):
 def separate_hosts():
     os.environ["NCCL_HOSTID"] = f"host{jax.process_index()}"
     main_cases()
-    run_cases(
-        [cases.ragged_slices_stay_within_the_arrays, cases.product_derivatives_equal_those_of_lax]
-    )
+    run_cases([cases.bad_slices_fail_on_every_rank, cases.product_derivatives_equal_those_of_lax])
     assert _native.counters()["host_calls"] and not _native.counters()["device_calls"]
 
 
@@ -109,7 +107,38 @@ def one_rank_skips_the_product():
 @pytest.mark.gpu
 def test_survivor_names_the_product(run_ranks):
     log = run_ranks(one_rank_skips_the_product, 2, deadline_s=90, expect_failure=True)[0]
-    assert "'jax_ext_all_gather_matmul': a rank did not arrive" in log, log
+    assert "'jax_ext_all_gather_matmul' on rank 0, GPU 0: rank 1 did not arrive" in log, log
+
+
+def test_bad_slices_on_cpu_devices():
+    cases.bad_slices_fail_on_every_rank(line())
+    for vector, entry, words in cases.BAD_SLICES:
+        with pytest.raises(Exception, match=words):
+            run = jax.vmap(send, axis_name="x")
+            jax.block_until_ready(run(*cases.send_bad_slices(3, vector, entry)))
+
+
+def bad_slices_reach_the_kernel():
+    vector, entry, words = cases.BAD_SLICES[int(os.environ["CASE"])]
+    mesh, last = world(), jax.device_count() - 1
+    arrays = cases.send_bad_slices(mesh.size, vector, entry, per_peer=600)
+    with pytest.raises(jax.errors.JaxRuntimeError) as caught:
+        jax.block_until_ready(per_rank(mesh, send)(*arrays))
+    if jax.process_index() < jax.process_count() - 1:
+        last, words = jax.process_index(), f"rank {last} found a fault"
+    assert re.search(f"'jax_ext_ragged_all_to_all' on rank {last}, .*{words}", str(caught.value))
+    os._exit(0)  # The GPU's context has ended.
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("case", ["1", "7", "8"])
+def test_kernel_refuses_bad_slices(run_ranks, case):
+    run_ranks(bad_slices_reach_the_kernel, 2, environment={"CASE": case})
+
+
+@pytest.mark.several_gpus
+def test_kernel_refuses_bad_slices_in_one_process(run_alone):
+    run_alone(bad_slices_reach_the_kernel, CASE="7")
 
 
 @pytest.mark.parametrize("seed", range(8))
@@ -117,14 +146,13 @@ def test_random_slices(seed):
     random = np.random.default_rng(seed)
     size, sent = int(random.integers(2, 5)), int(random.integers(4, 40))
     slices, rows = random_slices(seed, size, random.integers(1, 4), sent, bool(seed % 2))
-    # Too short, so that some slices are cut.
-    operand, output = (whole_numbers(n, (size, n - 2, 3), np.float32, 99) for n in (sent, rows))
+    operand, output = (whole_numbers(n, (size, n, 3), np.float32, 99) for n in (sent, rows))
 
     def body(operand, output, *slices):
         y, backward = jax.vjp(lambda x: send(x, output, *slices), operand)
         return y, backward(output)[0]
 
-    want = expect_sent(operand, output, *slices), expect_fetched(output, sent - 2, *slices)
+    want = expect_sent(operand, output, *slices), expect_fetched(output, sent, *slices)
     assert_shards(per_rank(line(size), body)(operand, output, *slices), want)
     assert_equal(jax.jit(jax.vmap(body, axis_name="x"))(operand, output, *slices), want)
 
@@ -253,7 +281,7 @@ def test_prng_keys_and_weak_types_reach_the_kernels():
         normed, _ = norm(jnp.full(x.shape, 1.0), x, x[0])
         assert normed.dtype == BF16
         keys = jax.random.split(jax.random.key(0), 8)
-        return normed, jax.random.key_data(send(keys, keys, *[INDICES] * 3))
+        return normed, jax.random.key_data(send(keys, keys, *[INDICES] * 4))
 
     assert kernels_in(lowered(body, line(), (8, 8))) == ["psum_rms_norm", "ragged_all_to_all"]
 
@@ -264,8 +292,8 @@ def test_empty_arrays():
         results = [
             *(f(a, b) for f in (gather, scatter) for a, b in [(none, x), (x[:, :0], none)]),
             *norm(none, none, x[0]),
-            send(none, 0 * x, zeros, zeros + 1, zeros),
-            jax.grad(lambda x: send(x, none, zeros, zeros + 1, zeros).sum())(x),
+            send(none, 0 * x, *[zeros] * 4),
+            jax.grad(lambda x: send(x, none, *[zeros] * 4).sum())(x),
         ]
         assert [len(y) for y in results] == [0, 16, 0, 1, 0, 0, 4, 4]
         return [jnp.abs(y).sum() for y in results]
@@ -295,15 +323,15 @@ INDICES = np.zeros(4, np.int32)
         (lambda x: norm(x, x, INDICES), TypeError, "weight is int32; pass floats"),
         (lambda x: jax_ext.psum_rms_norm(x, x, x[0], "x", eps=x[0, 0]), TypeError, "eps is"),
         (lambda x: jax_ext.psum_rms_norm(x, x, x[0], "x", eps=-1), ValueError, "eps is -1"),
-        (lambda x: send(x, x[:, :4], *[INDICES] * 3), TypeError, "make their rows alike"),
-        (lambda x: send(x, x > 0, *[INDICES] * 3), TypeError, "output is bool; convert"),
-        (lambda x: send(x, x, x[0], INDICES, INDICES), TypeError, "input_offsets is bfloat16"),
+        (lambda x: send(x, x[:, :4], *[INDICES] * 4), TypeError, "make their rows alike"),
+        (lambda x: send(x, x > 0, *[INDICES] * 4), TypeError, "output is bool; convert"),
+        (lambda x: send(x, x, x[0], *[INDICES] * 3), TypeError, "input_offsets is bfloat16"),
         (
-            lambda x: send(x, x, INDICES, INDICES, INDICES[:2]),
+            lambda x: send(x, x, INDICES, INDICES, INDICES[:2], INDICES),
             TypeError,
             "output_offsets has shape",
         ),
-        (lambda x: send(x, x, *[INDICES[:3]] * 3), TypeError, "each of the 4 ranks"),
+        (lambda x: send(x, x, *[INDICES[:3]] * 4), TypeError, "each of the 4 ranks"),
         (jax.vmap(lambda x: norm(x, x, x), axis_name="x"), ValueError, "a mesh axis and a vmap"),
     ],
 )
@@ -316,7 +344,7 @@ def training_step(x, w, axes="x"):
     def loss(x, w):
         indices = jnp.zeros(lax.axis_size(axes), np.int32)
         y, _ = norm(scatter(gather(x, w, axes), w, axes), x, w[0], axes)
-        return send(y, jnp.zeros_like(y), indices, indices, indices, axes).sum()
+        return send(y, jnp.zeros_like(y), *[indices] * 4, axes).sum()
 
     return jax.value_and_grad(loss, (0, 1))(x, w)[1]
 
@@ -366,7 +394,7 @@ def test_groups_that_span_hosts_use_the_composition(monkeypatch, lenient):
     [
         (lambda x: gather(x, x), (8, 8), np.float32, "all_gather_matmul .* not float32"),
         (lambda x: norm(x, x, x), (40_000,), BF16, "rows of up to 32768 bfloat16"),
-        (lambda x: send(x, x, *[INDICES] * 3), (8, 3), jnp.int4, "rows of whole bytes"),
+        (lambda x: send(x, x, *[INDICES] * 4), (8, 3), jnp.int4, "rows of whole bytes"),
     ],
 )
 def test_strict_refuses_what_no_kernel_takes(body, shape, dtype, reason):

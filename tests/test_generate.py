@@ -131,8 +131,13 @@ def test_three_ranks_on_cpu(model):
 
 
 @pytest.mark.gpu
-def test_on_gpu(model):
-    run = run_python(GENERATE, "--model", model, "--tokens", 8, "--ranks", 3)
+@pytest.mark.parametrize(
+    "ranks",
+    [["--ranks", 3], pytest.param([], marks=pytest.mark.several_gpus(least=3))],
+    ids=["processes", "one process"],
+)
+def test_on_gpu(model, ranks):
+    run = run_python(GENERATE, "--model", model, "--tokens", 8, *ranks)
     assert_logits_match(run)
     kernels = ", ".join(f"{count} x {name}" for name, count in KERNELS.items())
     assert f"jax_ext kernels: {kernels}\n" in run.stdout

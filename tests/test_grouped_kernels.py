@@ -83,6 +83,9 @@ def test_outer(tiling):
     sizes = random_sizes(rng, rows, 20)
     run = functools.partial(outer_kernel.multiply, held=20, tiling=tiling)
     assert_equal(poisoned(run, a, b, [sizes]), grouped_outer(a, b, sizes).astype(BF16))
+    if OUTER_TILINGS.index(tiling) % 3 == 0:
+        wide = poisoned(functools.partial(run, dtype=F32), a, b, [sizes])
+        assert_equal(wide, grouped_outer(a, b, sizes))
 
 
 @pytest.mark.gpu
@@ -139,8 +142,9 @@ def test_rows_neither_spill_nor_serialise(form):
     assert_pipelined(machine_code(run, X, jax.ShapeDtypeStruct((8, 2048, 2048), BF16), SIZES))
 
 
-def test_outer_neither_spills_nor_serialises():
-    run = functools.partial(outer_kernel.multiply, held=8, tiling=Tiling(128, 256, 2))
+@pytest.mark.parametrize("dtype", [BF16, F32])
+def test_outer_neither_spills_nor_serialises(dtype):
+    run = functools.partial(outer_kernel.multiply, held=8, tiling=Tiling(128, 256, 2), dtype=dtype)
     assert_pipelined(machine_code(run, X, X, [SIZES]))
 
 

@@ -44,14 +44,14 @@ def test_scan(platform):
 
 
 @pytest.mark.parametrize("wrap", [jax.jit, lambda f: f], ids=["jit", "eager"])
-def test_result_varies_under_check_vma(platform, wrap):
+def test_result_varies_under_check_vma(mesh_platform, wrap):
     def body(x, y):
         first = saxpy(x, y)
         assert jax.typeof(first).mat.varying == {"x"}
         assert not jax.typeof(saxpy(y, y)).mat.varying
         return lax.scan(lambda carry, _: (saxpy(x, carry), None), first, length=2)[0]
 
-    devices = jax.devices(platform)[:4]
+    devices = jax.devices(mesh_platform)[:4]
     mesh = jax.make_mesh((len(devices),), ("x",), devices=devices)
     x = jax.device_put(X[: len(devices)], jax.NamedSharding(mesh, P("x")))
     run = wrap(jax.shard_map(body, mesh=mesh, in_specs=(P("x"), P()), out_specs=P("x")))

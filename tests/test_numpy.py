@@ -260,3 +260,18 @@ def test_tma_reads_and_writes_numpys_bytes():
     assert host.tolist() == list(range(0, 512, 2))
     host[:] = 3
     assert np.shares_memory(to_numpy(double(array), copy=False), host) and (host == 6).all()
+
+
+def test_every_way_to_read_sees_numpys_writes(platform):
+    host = host_empty(16, np.float32)
+    host[:] = 0
+    arrays = [from_numpy(host, copy=False)]
+    if platform == "gpu":  # Updated in place, it is a new array on the same memory.
+        arrays = [jax.jit(lambda x: x + 1, donate_argnums=0)(arrays.pop())]
+    arrays += [arrays[0].addressable_data(0), jax.device_put(arrays[0])]
+    jax.block_until_ready(arrays)
+    for value in (2, 3):
+        host[:] = value
+        for array in arrays:
+            assert np.asarray(array)[0] == jax.device_get(array)[0] == array.tolist()[0] == value
+            assert str(array).startswith(f"[{value}.")

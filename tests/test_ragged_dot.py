@@ -1,6 +1,7 @@
 """ragged_dot's results and rules, on the CPU by lax and on the GPU by the kernels."""
 
 import functools
+import os
 import re
 
 import jax
@@ -19,7 +20,7 @@ from support import (
 )
 
 import jax_ext
-from jax_ext import ragged_dot
+from jax_ext import fp8, ragged_dot
 
 INT_MAX = 2**31 - 1
 
@@ -55,10 +56,6 @@ def layer(rows, groups, k=24, n=40, dtype=jnp.bfloat16):
         [0, 0, 0],
         [0, 150, 0],
         [150],
-        [20, -7, 30],
-        [100, 100, 100],
-        [INT_MAX, INT_MAX, 5],
-        [-INT_MAX - 1, 9, INT_MAX],
     ],
     ids=str,
 )
@@ -83,7 +80,7 @@ def test_rows_that_tma_cannot_express(platform, k, n):
 @pytest.mark.parametrize(("rows", "groups", "k", "n"), 8 * (1 - np.eye(4, dtype=int)), ids=str)
 def test_zero_size(platform, rows, groups, k, n):
     x, w, _ = layer(rows, groups, k, n)
-    run = with_gradients(lambda x, w: ragged_dot(x, w, np.ones(groups, np.int32)))
+    run = with_gradients(lambda x, w: ragged_dot(x, w, np.full(groups, rows // 8)))
     zeros = np.zeros((rows, n), x.dtype), (np.zeros_like(x), np.zeros_like(w))
     assert_equal(jax.jit(run)(x, w), zeros)
 
@@ -114,20 +111,73 @@ def test_nan_stays_in_its_group(platform, poison, where):
     assert_equal(got, want)
 
 
-def test_nan_in_the_weights(platform):
+@pytest.mark.parametrize("poison", [np.nan, np.inf])
+def test_nan_in_the_weights_stays_in_its_group(platform, poison):
     (x, w, dy), sizes = layer(150, 4), np.int32([3, 0, 130, 5])
-    want = expected(x, w, dy, sizes)
-    w[:2] = np.nan
-    y, dx, dw = passes(x, w, dy, sizes)
-    # lax spreads it to the other groups' rows.
-    clean = slice(3 if platform == "gpu" else 138, None)
-    assert_equal([y[clean], dx[clean], dw], [want[0][clean], want[1][clean], want[2]])
+    w[:2, 1] = poison
+    with np.errstate(invalid="ignore"):
+        want = expected(x, w, dy, sizes)
+    assert np.isfinite(want[0][3:]).all() and not np.isfinite(want[0][:3]).any()
+    assert_equal(passes(x, w, dy, sizes), want)
+    gated = jax_ext.gated_matmul(x, w, w, group_sizes=sizes)
+    scaled = fp8.matmul(fp8.quantize(x), fp8.quantize(w.mT, (128, 128)), group_sizes=sizes)
+    assert jnp.isfinite(gated[3:]).all() and jnp.isfinite(scaled[3:]).all()
+
+
+BAD_SIZES = [
+    np.int32([20, -7, 30]),
+    np.int32([100, 50, 1]),
+    np.int32([INT_MAX, INT_MAX, 5]),
+    np.int32([-INT_MAX - 1, 9, INT_MAX]),
+    np.uint32([5, 2**32 - 1, 1]),
+]
+GROUPED = [
+    ragged_dot,
+    lambda x, w, sizes: ragged_dot(x, w[:1], sizes, group_offset=0),
+    lambda x, w, sizes: jax.grad(lambda w: ragged_dot(x, w, sizes).sum())(w),
+    lambda x, w, sizes: jax_ext.gated_matmul(x, w, w, group_sizes=sizes),
+    lambda x, w, sizes: fp8.matmul(
+        fp8.quantize(x), fp8.quantize(w.mT, (128, 128)), group_sizes=sizes
+    ),
+]
+
+
+@pytest.mark.parametrize("product", GROUPED)
+def test_sizes_that_leave_the_rows_are_an_error(product):
+    (x, w, _), run = layer(150, 3), jax.jit(product)
+    for sizes in BAD_SIZES:
+        with pytest.raises(ValueError, match="group_sizes has a negative entry, or adds up"):
+            product(x, w, sizes)
+        with pytest.raises(jax.errors.JaxRuntimeError, match="group_sizes has a negative entry"):
+            run(x, w, sizes).block_until_ready()
+    assert jnp.isfinite(run(x, w, np.int32([100, 50, 0]))).all()
+
+
+@pytest.mark.gpu
+def test_bad_sizes_without_a_kernel_leave_the_gpu_usable(lenient, recwarn):
+    (x, w, _), run = layer(150, 3, dtype=np.float32), jax.jit(ragged_dot)
+    with pytest.raises(Exception, match="group_sizes has a negative entry"):
+        run(x, w, BAD_SIZES[1]).block_until_ready()
+    assert_equal(run(x, w, np.int32([100, 50, 0])), grouped_product(x, w, [100, 50, 0]))
+
+
+def bad_sizes_reach_the_kernel():
+    (x, w, _), sizes = layer(150, 3), BAD_SIZES[int(os.environ["CASE"])]
+    with pytest.raises(jax.errors.JaxRuntimeError) as caught:
+        jax.jit(GROUPED[int(os.environ["CASE"])])(x, w, sizes).block_until_ready()
+    assert "'jax_ext_group_table' on GPU 0: group_sizes has a negative" in str(caught.value)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("case", ["0", "1", "2"])
+def test_kernel_refuses_bad_sizes(run_alone, case):
+    run_alone(bad_sizes_reach_the_kernel, CASE=case)
 
 
 @pytest.mark.parametrize("dtype", ["uint8", "int16", "uint32", "int64"])
 def test_sizes_of_any_integer_type(dtype):
     x, w, _ = layer(300, 2)
-    sizes = np.array([5, np.iinfo(dtype).max], dtype)
+    sizes = np.array([45, 255], dtype)
     want = grouped_product(x, w, sizes).astype(x.dtype)
     assert_equal(ragged_dot(x, w, sizes), want)
     with jax.enable_x64():
@@ -192,6 +242,32 @@ def test_vmap(platform, in_axes):
         assert_equal([result[i] for result in (y, *gradients)], expected(x, w, dy, sizes))
 
 
+@pytest.mark.parametrize("outer", [(0, None, None), (None, 0, 0)], ids=str)
+@pytest.mark.parametrize("inner", [(0, None, 0), (None, 0, None), (None, None, 0)], ids=str)
+@pytest.mark.parametrize("gated", [False, True])
+def test_derivatives_of_nested_vmaps(outer, inner, gated):
+    def second(product):
+        def one(x, w, sizes):
+            if gated and product is ragged_dot:
+                return jax_ext.gated_matmul(x, w, -w, activation="relu", group_sizes=sizes)
+            return jax.nn.relu(product(x, w, sizes)) * product(x, -w, sizes)
+
+        mapped = jax.vmap(jax.vmap(one, inner), outer)
+        first = jax.grad(lambda x, w: mapped(x, w, sizes).sum(), (0, 1))
+        return jax.grad(lambda x, w: sum(jnp.square(g).sum() for g in first(x, w)), (0, 1))
+
+    def plain(x, w, sizes):
+        member = jax.nn.one_hot(jnp.searchsorted(sizes.cumsum(), jnp.arange(5), side="right"), 2)
+        return jnp.einsum("mg,mk,gkn->mn", member, x, w)
+
+    leading = [
+        (2,) * (a is not None) + (3,) * (b is not None) for a, b in zip(outer, inner, strict=True)
+    ]
+    x, w = small_operands((*leading[0], 5, 4), (*leading[1], 2, 4, 3), dtype=np.float32)
+    sizes = np.random.default_rng(0).integers(0, 3, (*leading[2], 2))
+    assert_equal(jax.jit(second(ragged_dot))(x, w), jax.jit(second(plain))(x, w))
+
+
 def test_scan_and_remat(platform):
     sizes = np.int32([[2, 4], [5, 0], [1, 5]])
 
@@ -211,8 +287,8 @@ def test_loop_with_constant_sizes(platform):
 
 
 @pytest.mark.parametrize("check_vma", [True, False])
-def test_expert_parallelism(platform, check_vma):
-    mesh = jax.sharding.Mesh(jax.devices(platform)[:4], "experts")
+def test_expert_parallelism(mesh_platform, check_vma):
+    mesh = jax.sharding.Mesh(jax.devices(mesh_platform)[:4], "experts")
     sizes = np.int32([3, 0, 9, 4, 1, 7, 2, 8])
 
     @jax.shard_map(mesh=mesh, in_specs=(P(), P("experts")), out_specs=P(), check_vma=check_vma)
@@ -251,8 +327,11 @@ def test_explicit_mesh_of_the_operands_alone(offset):
     y = ragged_dot(jax.device_put(x, jax.NamedSharding(mesh, P())), w, sizes, group_offset=offset)
     assert_equal(y, grouped_product(x, w, sizes).astype(x.dtype))
     batch = jax.device_put(np.stack(4 * [x]), jax.NamedSharding(mesh, P("x")))
-    with pytest.raises(ValueError, match=r"vmap, operand 0 of jax_ext_ragged_dot .*shard_map"):
-        jax.vmap(ragged_dot, (0, None, None))(batch, w, sizes)
+    ys = jax.vmap(functools.partial(ragged_dot, group_offset=offset), (0, None, None))(
+        batch, w, sizes
+    )
+    assert ys.sharding.spec[0] == "x"
+    assert_equal(ys, np.stack(4 * [y]))
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """Products on Auto and Explicit meshes, without `shard_map`."""
 
 import functools
+import math
 import os
 import re
 
@@ -8,6 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import traffic
+from grouped_support import exact_fp8
 from jax import P
 from jax.sharding import NamedSharding
 from mesh_support import sharded
@@ -21,12 +24,15 @@ from sharded_cases import (
     forward_and_backward,
     gated,
     grid,
+    is_typed,
     operands_of,
 )
 from support import assert_equal, lower_for_gpu, small_operands, with_gradients
 
-from jax_ext import matmul, ragged_dot
+from jax_ext import explain, fp8, matmul, ragged_dot
 from jax_ext._ops.sharding import auto
+
+pytestmark = pytest.mark.filterwarnings("ignore:jax_ext.gated_matmul uses separate operations")
 
 
 def cpu_grid(*kinds):
@@ -55,7 +61,7 @@ def test_auto_mesh(name, partitioned):
     assert partitioned
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", [*filter(is_typed, CASES)])
 def test_explicit_mesh(name):
     check(CASES[name], cpu_grid(EXPLICIT, EXPLICIT))
 
@@ -122,10 +128,98 @@ def test_uneven_shards(of_a, of_b, partitioned):
     assert_equal(got, with_gradients(jnp.matmul)(a + a.dtype.type(1), b + b.dtype.type(1)))
 
 
-def test_rows_of_a_ragged_product_are_gathered_on_an_auto_mesh(partitioned):
+@pytest.mark.parametrize("offset", [None, 1, -1])
+@pytest.mark.parametrize(
+    ("of_x", "of_w"), [(P("x"), P("y")), (P(("x", "y")), P()), (P(), P(("x", "y")))]
+)
+def test_rows_and_groups_on_an_auto_mesh(of_x, of_w, offset, partitioned):
+    mesh, (x, w) = cpu_grid(AUTO, AUTO), small_operands((16, 8), (4, 8, 120))
+    run = jax.jit(
+        lambda x, w, sizes: with_gradients(
+            functools.partial(ragged_dot, group_sizes=sizes, group_offset=offset)
+        )(x, w)
+    )
+    operands = sharded(mesh, x, of_x), sharded(mesh, w, of_w)
+    assert_equal(run(*operands, SIZES), run(x, w, SIZES))
+
+
+def test_bad_sizes_fail_on_every_shard(partitioned):
     mesh, (x, w) = cpu_grid(AUTO, AUTO), small_operands((16, 8), (4, 8, 12))
-    got = ragged_dot(sharded(mesh, x, P("x")), sharded(mesh, w, P("y")), sharded(mesh, SIZES))
-    assert_equal(got, ragged_dot(x, w, SIZES))
+    with pytest.raises(jax.errors.JaxRuntimeError, match="group_sizes has a negative entry, or"):
+        jax.jit(ragged_dot)(sharded(mesh, x, P(("x", "y"))), w, SIZES + 1).block_until_ready()
+
+
+def scaled_on_a_mesh(mesh, of_x, of_w, groups):
+    x, w = exact_fp8(0, (16, 512), (1, 128)), exact_fp8(1, (*groups, 256, 512), (128, 128))
+    run = jax.jit(
+        functools.partial(
+            fp8.matmul, group_sizes=SIZES if groups else None, preferred_element_type=np.float32
+        )
+    )
+    of_w = P(*[None] * len(groups), *of_w)
+    got = run([sharded(mesh, a, of_x) for a in x], [sharded(mesh, a, of_w) for a in w])
+    assert_equal(got, run(x, w))
+
+
+@pytest.mark.parametrize("groups", [(), (4,)], ids=str)
+@pytest.mark.parametrize(("of_x", "of_w"), [(P("x"), P("y")), (P("x", "y"), P(None, "y"))])
+def test_block_scales_follow_their_blocks(of_x, of_w, groups, partitioned):
+    scaled_on_a_mesh(cpu_grid(AUTO, AUTO), of_x, of_w, groups)
+    assert partitioned
+
+
+USUAL_LAYOUTS = [(rank, name) for rank in (1, 2) for name in traffic.layouts(("x", "y")[:rank])]
+
+
+def assert_no_excess(devices, rank, layout, all_sides):
+    mesh = list(traffic.meshes(devices))[rank - 1]
+    assert not any(found := [traffic.excesses(mesh, layout, sides) for sides in all_sides]), found
+
+
+@pytest.mark.parametrize(("rank", "layout"), USUAL_LAYOUTS)
+def test_nothing_moves_more_than_in_plain_jax(rank, layout, partitioned):
+    all_sides = [(4096, 1024, 2048), (32, 2048, 1024), *[(504, 128, 256)] * (layout == "FSDP")]
+    assert_no_excess(jax.devices("cpu"), rank, layout, all_sides)
+
+
+@pytest.mark.several_gpus(least=4)
+@pytest.mark.parametrize(("rank", "layout"), [(1, "FSDP"), (2, "FSDP and columns")])
+def test_nothing_moves_more_on_gpus(rank, layout):
+    assert_no_excess(jax.devices(), rank, layout, [(504, 128, 256)])
+
+
+def gated_on_a_line(devices, rows, of_x):
+    line = jax.sharding.Mesh(devices, "x")
+    x, w = small_operands((rows, 128), (128, 256))
+    return sharded(line, x, of_x), sharded(line, w), sharded(line, -w)
+
+
+def fsdp_weights_stay_fused(devices):
+    operands = gated_on_a_line(devices, 504, P("x"))
+    text = jax.jit(gated).lower(*operands).compile().as_text()
+    assert not re.search(r" (all-reduce|all-to-all|reduce-scatter)(-start)?\(", text)
+    (call,) = explain(gated, *operands)
+    assert (call.route, call.is_final, call.kernels[0].name) == (
+        "kernel",
+        True,
+        "jax_ext_gated_matmul",
+    )
+    calls = explain(gated, *gated_on_a_line(devices, 504, P(None, "x")))
+    assert [call.route for call in calls] == ["separate", "kernel", "kernel"]
+
+
+def test_fsdp_weights_stay_fused_and_explain_tells(partitioned):
+    fsdp_weights_stay_fused(jax.devices("cpu"))
+
+
+@pytest.mark.several_gpus
+def test_fsdp_weights_stay_fused_on_gpus():
+    fsdp_weights_stay_fused(jax.devices())
+
+
+def test_a_lost_fusion_warns(partitioned, lenient):
+    with pytest.warns(RuntimeWarning, match="gated_matmul uses separate operations: .*columns"):
+        gated(*gated_on_a_line(jax.devices("cpu"), 504, P(None, "x")))
 
 
 def test_explicit_types_are_those_of_jnp():
@@ -181,11 +275,14 @@ def test_program_for_an_auto_mesh_names_the_operation_and_no_address():
     assert "@jax_ext_partitioned" in texts[0] and texts[0] == texts[1] != texts[2]
 
 
+def check_on_gpus(name, kind, shape=(2, 2)):
+    text = check(CASES[name], grid((kind, kind), jax.devices()[: math.prod(shape)], shape))
+    assert text.count('"jax_ext_launch"') >= 3 and " dot(" not in text, name
+
+
 def on_four_gpus():
-    kind = {"auto": AUTO, "explicit": EXPLICIT}[os.environ["MESH"]]
     for name in ON_GPUS:
-        text = check(CASES[name], grid((kind, kind)))
-        assert text.count('"jax_ext_launch"') >= 3 and " dot(" not in text, name
+        check_on_gpus(name, {"auto": AUTO, "explicit": EXPLICIT}[os.environ["MESH"]])
 
 
 ON_GPUS = [
@@ -202,3 +299,29 @@ ON_GPUS = [
 @pytest.mark.parametrize("mesh", ["auto", "explicit"])
 def test_gpu_processes(run_ranks, mesh):
     run_ranks(on_four_gpus, 4, environment={"MESH": mesh})
+
+
+@pytest.mark.several_gpus
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [
+        *((name, kind) for name in ON_GPUS for kind in (AUTO, EXPLICIT)),
+        *((name, AUTO) for name in CASES if not is_typed(name)),
+        ("few rows, weights split as they are", AUTO),
+    ],
+    ids=str,
+)
+def test_gpus_of_one_process(name, kind):
+    count = jax.device_count()
+    fits = name in (
+        "rows and contraction",
+        "weights split as the rows are",
+        "gated",
+        "ragged, both",
+    )
+    check_on_gpus(name, kind, (2, 1) if count < 4 else (2, 4) if count >= 8 and fits else (2, 2))
+
+
+@pytest.mark.several_gpus(least=4)
+def test_block_scales_on_gpus():
+    scaled_on_a_mesh(grid((AUTO, AUTO)), P("x"), P("y"), (4,))

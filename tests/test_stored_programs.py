@@ -35,9 +35,12 @@ def expected_on_ranks():
     return [jnp.bfloat16(result) for result in results]
 
 
-@pytest.mark.parametrize("name", ["one_device", "ranks", "patches", "symmetric"])
-def test_fixtures_open(name):
-    for version, exported in enumerate(stored(name), 1):
+@pytest.mark.parametrize(
+    ("name", "since"),
+    [("one_device", 1), ("ranks", 1), ("patches", 1), ("symmetric", 1), ("checked", 2)],
+)
+def test_fixtures_open(name, since):
+    for version, exported in enumerate(stored(name, since), since):
         text = exported.mlir_module()
         assert set(re.findall(r"\bformat = (\d+)", text)) == {str(version)}
         assert not re.search(r'loc\("/', text)
@@ -80,18 +83,24 @@ def test_newer_format_is_refused(monkeypatch):
 
 def run_fixtures():
     forbid_compiling()
+    mesh = jax.sharding.Mesh(jax.devices()[:RANKS], "x")
     with jax.default_device(jax.local_devices(backend="cpu")[0]):
         alone, together = on_one_device(*OPERANDS), expected_on_ranks()
     for exported in stored("one_device"):
         assert_equal(exported.call(*OPERANDS), alone)
     for exported in stored("ranks"):
-        assert_shards(jax.jit(exported.call)(*on_mesh(world())), together)
+        assert_shards(jax.jit(exported.call)(*on_mesh(mesh)), together)
     for exported in stored("patches"):
         tiles = np.concatenate([PLANE.tiles(PLANE.images())] * RANKS)
-        assert_shards(exported.call(sharded(world(), PLANE.images(), P())), (tiles, tiles))
+        assert_shards(exported.call(sharded(mesh, PLANE.images(), P())), (tiles, tiles))
     for exported in stored("symmetric"):
-        x = jax_ext.symmetric.put(on_mesh(world())[0])
+        x = jax_ext.symmetric.put(on_mesh(mesh)[0])
         assert_shards(jax.jit(exported.call, donate_argnums=0)(x), together[0])
+    for exported in stored("checked", since=2):
+        x, w = (np.float32(operand) for operand in OPERANDS)
+        mean = np.tile(sum(np.split(x, RANKS)) / RANKS, (RANKS, 1)).astype(jnp.bfloat16)
+        swapped = np.concatenate(np.split(OPERANDS[0], RANKS)[::-1])
+        assert_shards(jax.jit(exported.call)(*on_mesh(mesh)), [mean, swapped, x @ w])
 
 
 @pytest.mark.gpu

@@ -22,10 +22,10 @@ import jax_ext
 from jax_ext import _compat, _native, symmetric
 
 
-@pytest.mark.parametrize("case", cases.CASES)
-def test_one_process(platform, case):
+@pytest.mark.parametrize("case", [*cases.CASES, cases.outside_writes_show_on_the_host])
+def test_one_process(mesh_platform, case):
     with jax_ext.Runtime():
-        case(Mesh(jax.devices(platform), "x"))
+        case(Mesh(jax.devices(mesh_platform), "x"))
 
 
 @pytest.mark.gpu

@@ -1,0 +1,146 @@
+// Makes one GPU look like VIRTUAL_GPUS of them to JAX and to jax_ext. virtual_gpus.py preloads it.
+//
+// Both look the driver's functions up with dlsym, so that is the only hook. All virtual GPUs share
+// the primary context, and their streams run side by side. Each reports its share of the
+// multiprocessors and of the memory. NCCL, cuBLAS and the CUDA runtime still see one GPU.
+#define _GNU_SOURCE
+#include <dlfcn.h>
+#include <stdatomic.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+// As in cuda.h.
+enum { kOnDevice = 1, kMultiprocessors = 16 };
+typedef struct {
+  int type, id;
+} Location;
+typedef struct {
+  int type, handle_types;
+  Location location;
+  void* win32;
+  char flags[8];
+} Properties;
+typedef struct {
+  Location location;
+  int flags;
+} Access;
+
+static int count(void) { return atoi(getenv("VIRTUAL_GPUS") ?: "1"); }
+
+static Location on_first(Location location) {
+  if (location.type == kOnDevice) location.id = 0;
+  return location;
+}
+
+#define HOOK(name, ...)                   \
+  static int (*real_##name)(__VA_ARGS__); \
+  static int name(__VA_ARGS__)
+
+HOOK(cuDeviceGetCount, int* out) { return real_cuDeviceGetCount(out) ?: (*out = count(), 0); }
+HOOK(cudaGetDeviceCount, int* out) { return real_cudaGetDeviceCount(out) ?: (*out = count(), 0); }
+HOOK(cudaSetDevice, int ordinal) { return real_cudaSetDevice(0); }
+HOOK(cuDeviceCanAccessPeer, int* can, int from, int to) { return *can = 1, 0; }
+HOOK(cuCtxEnablePeerAccess, void* peer, unsigned flags) { return 0; }
+HOOK(nvmlDeviceGetHandleByIndex_v2, unsigned index, void* out) {
+  return real_nvmlDeviceGetHandleByIndex_v2(0, out);
+}
+
+static __thread int asked_for;
+HOOK(cuDeviceGet, int* out, int ordinal) {
+  asked_for = ordinal;
+  return real_cuDeviceGet(out, ordinal < count() ? 0 : ordinal);
+}
+
+// XLA files the shared context under the device that retains it first, and aborts in a copy unless
+// that was device 0. So the others wait until that has had time to do so.
+HOOK(cuDevicePrimaryCtxRetain, void* out, int device) {
+  static atomic_int first_has, others_may;
+  if (asked_for && !others_may) {
+    for (int waits = 0; !first_has && waits < 2000; ++waits) usleep(10000);
+    usleep(500000);
+    others_may = 1;
+  }
+  const int result = real_cuDevicePrimaryCtxRetain(out, device);
+  first_has = 1;
+  return result;
+}
+
+// Some are left for NCCL's and XLA's own kernels, and clusters take them in pairs.
+HOOK(cuDeviceGetAttribute, int* out, int attribute, int device) {
+  const int result = real_cuDeviceGetAttribute(out, attribute, 0);
+  if (!result && attribute == kMultiprocessors && count() > 1) *out = (*out - 4) / count() / 2 * 2;
+  return result;
+}
+
+HOOK(cuMemGetInfo_v2, size_t* available, size_t* total) {
+  const int result = real_cuMemGetInfo_v2(available, total);
+  if (!result && *available > (*total /= count())) *available = *total;
+  return result;
+}
+
+HOOK(cuMemGetAllocationGranularity, size_t* out, const Properties* properties, int option) {
+  Properties moved = *properties;
+  moved.location = on_first(moved.location);
+  return real_cuMemGetAllocationGranularity(out, &moved, option);
+}
+
+HOOK(cuMemCreate, void* out, size_t bytes, const Properties* properties, unsigned long long flags) {
+  Properties moved = *properties;
+  moved.location = on_first(moved.location);
+  return real_cuMemCreate(out, bytes, &moved, flags);
+}
+
+HOOK(cuMemSetAccess, void* address, size_t bytes, const Access* access, size_t entries) {
+  const Access moved = {on_first(access->location), access->flags};
+  return real_cuMemSetAccess(address, bytes, &moved, 1);
+}
+
+#define ROW(name) {#name, (void**)&real_##name, (void*)name}
+static const struct {
+  const char* name;
+  void** real;
+  void* hook;
+} hooks[] = {
+    ROW(cuDeviceGetCount),
+    ROW(cudaGetDeviceCount),
+    ROW(cudaSetDevice),
+    ROW(cuDeviceCanAccessPeer),
+    ROW(cuCtxEnablePeerAccess),
+    ROW(nvmlDeviceGetHandleByIndex_v2),
+    ROW(cuDeviceGet),
+    ROW(cuDevicePrimaryCtxRetain),
+    ROW(cuDeviceGetAttribute),
+    ROW(cuMemGetInfo_v2),
+    ROW(cuMemGetAllocationGranularity),
+    ROW(cuMemCreate),
+    ROW(cuMemSetAccess),
+};
+
+static void* (*real_dlsym)(void*, const char*);
+
+// By the library's own name and folder, since the rest of its path may hold anything.
+static int is_deceived(const void* caller) {
+  static const char* const kLibraries[] = {"/jax_ext/_native", "/jaxlib/", "/jax_plugins/",
+                                           "/jax_cuda"};
+  Dl_info info;
+  for (size_t i = 0; dladdr(caller, &info) && i < sizeof kLibraries / sizeof *kLibraries; ++i) {
+    if (strstr(info.dli_fname, kLibraries[i])) return 1;
+  }
+  return 0;
+}
+
+__attribute__((noinline)) static void* hooked(void* library, const char* name, void* caller) {
+  for (size_t i = 0; i < sizeof hooks / sizeof *hooks; ++i) {
+    if (strcmp(name, hooks[i].name) || !is_deceived(caller)) continue;
+    void* real = real_dlsym(library, name);
+    return real ? (*hooks[i].real = real, hooks[i].hook) : NULL;
+  }
+  return NULL;
+}
+
+void* dlsym(void* library, const char* name) {
+  if (!real_dlsym) real_dlsym = dlvsym(RTLD_NEXT, "dlsym", "GLIBC_2.34");
+  void* hook = hooked(library, name, __builtin_return_address(0));
+  return hook ? hook : real_dlsym(library, name);  // A tail call, so RTLD_NEXT keeps its meaning.
+}

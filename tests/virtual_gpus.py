@@ -1,0 +1,41 @@
+"""Runs `python ARGUMENTS` with one GPU that looks like N: virtual_gpus.py N ARGUMENTS
+
+The ranks run side by side in one process, as they do on a host with several GPUs. They share the
+GPU's memory and its context, so they show nothing of NVLink.
+"""
+
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+
+def environment(count, folder):
+    """The settings to add. It builds the library in `folder`."""
+    library, source = Path(folder, "virtual_gpus.so"), Path(__file__).with_suffix(".c")
+    subprocess.run(["cc", "-O2", "-shared", "-fPIC", source, "-o", library], check=True)
+    return {
+        "VIRTUAL_GPUS": str(count),
+        "LD_PRELOAD": f"{library} {os.environ.get('LD_PRELOAD', '')}",
+        "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
+        # Streams that shared a hardware queue would wait for each other.
+        "CUDA_DEVICE_MAX_CONNECTIONS": "32",
+        "NCCL_MULTI_RANK_GPU_ENABLE": "1",
+        "NCCL_NVLS_ENABLE": "0",
+        # All ranks' kernels of NCCL must fit on the GPU at once.
+        "NCCL_MAX_NCHANNELS": "4",
+        "NCCL_CGA_CLUSTER_SIZE": "0",
+        "NCCL_SOCKET_IFNAME": "lo",
+        "NCCL_RAS_ENABLE": "0",
+        "NCCL_IB_DISABLE": "1",
+    }
+
+
+if __name__ == "__main__":
+    if len(sys.argv) < 3 or sys.argv[1] not in map(str, range(1, 9)):
+        sys.exit(f"{__doc__}\nN is from 1 to 8.")
+    with tempfile.TemporaryDirectory() as folder:
+        settings = os.environ | environment(sys.argv[1], folder)
+        code = subprocess.run([sys.executable, *sys.argv[2:]], env=settings, check=False).returncode
+    sys.exit(code if code >= 0 else 128 - code)
