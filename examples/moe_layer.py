@@ -1,8 +1,8 @@
 """Trains one mixture-of-experts layer of Qwen3-30B-A3B's size, or a small one without a GPU.
 
 With --ranks, or with 2, 4 or 8 GPUs, the experts and the tokens are split over the devices. It
-first checks a small layer against plain JAX and one device, and then prints the loss, the time and the
-memory.
+first checks a small layer against plain JAX and one device, and then prints the loss, the time and
+the memory.
 """
 
 import argparse

@@ -14,13 +14,18 @@ from jax_ext import _compat, _donation, _lowering
 _MODE, _OLDER_SWITCH = "xla_gpu_command_buffer_scheduling_mode", "xla_gpu_graph_enable_concurrent"
 _ORDERED_MODES = ("LHS", "SERIALIZE")
 
-has_symmetric_arrays = False  # Whether this process has made any.
-
 
 def _prepared(module: Any, options: Mapping[str, object]) -> Any:
     """The module to compile. The caller's may be compiled again with other options."""
     with module.context, ir.Location.unknown():
-        pairs = _donation.pairs_to_change(module, pass_through=has_symmetric_arrays)
+        pairs = _donation.pairs_to_change(module)
+        attributes = module.operation.attributes
+        if (
+            not pairs
+            and "mhlo.num_partitions" in attributes
+            and attributes["mhlo.num_partitions"].value == 1
+        ):
+            return module
         code = mlir.module_to_bytecode(module)
         # A team's calls share its workspace, so they must run one at a time, in one order.
         uncapture = _lowering.COLLECTIVE_TARGET.encode() in code and (

@@ -12,8 +12,9 @@ from typing import Any
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
-_PAIRED, _DONATED, _SHARDING = "tf.aliasing_output", "jax.buffer_donor", "sdy.sharding"
-_PLACEMENT = _SHARDING, "mhlo.memory_kind", "mhlo.layout_mode"
+_PAIRED, _DONATED = "tf.aliasing_output", "jax.buffer_donor"
+_SHARDINGS = "sdy.sharding", "mhlo.sharding"  # A result without one may take any.
+_DEFAULTS = {"mhlo.memory_kind": '"device"', "mhlo.layout_mode": '"default"'}
 # They only rename their operand, if they keep its number of elements.
 _VIEWS = (
     "stablehlo.reshape",
@@ -27,8 +28,11 @@ _IN_HEAP = "a kernel takes it as a symmetric array"
 type _Pairs = dict[int, int]  # From an argument to its result.
 
 
-def pairs_to_change(module: Any, *, pass_through: bool) -> _Pairs:
-    """`pass_through` includes arguments that are returned untouched, which may be symmetric too."""
+# Once set, any donated array may be symmetric. Until then other programs are left alone.
+process_has_symmetric_arrays = False
+
+
+def pairs_to_change(module: Any) -> _Pairs:
     tracer = _Tracer(module)
     main = tracer.functions["main"]
     arguments, results = _attributes(main, "arg_attrs"), _attributes(main, "res_attrs")
@@ -41,23 +45,26 @@ def pairs_to_change(module: Any, *, pass_through: bool) -> _Pairs:
     pairs: _Pairs = {}
     for result, value in enumerate(_returned(block) if donated else ()):
         sources = tracer.sources(value)
-        if _IN_HEAP not in sources and not (pass_through and value in donated):
-            continue
         found = sorted(donated[source] for source in sources if source in donated)
-        if len(found) > 1:
+        if len(found) > 1 and _IN_HEAP in sources:
             raise ValueError(
                 f"result {result} may be any of the donated symmetric arrays {found}, so XLA would "
                 "move them into each other's memory; keep each in its place in loops and branches"
             )
-        for at in found:
-            is_alike = value.type == block.arguments[at].type and all(
-                name not in results[result] or arguments[at].get(name) == results[result][name]
-                for name in _PLACEMENT
-            )
-            if is_alike:
+        if len(found) == 1 and (_IN_HEAP in sources or process_has_symmetric_arrays):
+            (at,) = found
+            if value.type == block.arguments[at].type and _fits(arguments[at], results[result]):
                 pairs.setdefault(at, result)
     is_settled = all(int(arguments[at].get(_PAIRED, -1)) == result for at, result in pairs.items())
     return {} if is_settled else pairs
+
+
+def _fits(argument: dict[str, Any], result: dict[str, Any]) -> bool:
+    defaults = {name: argument.get(name) for name in _SHARDINGS if name not in result} | _DEFAULTS
+    return all(
+        str(argument.get(name, defaults.get(name))) == str(result.get(name, defaults.get(name)))
+        for name in (*_SHARDINGS, *_DEFAULTS)
+    )
 
 
 def pair(module: Any, pairs: _Pairs) -> None:
@@ -67,7 +74,7 @@ def pair(module: Any, pairs: _Pairs) -> None:
         if at in pairs:
             marks.pop(_DONATED, None)
             marks[_PAIRED] = ir.IntegerAttr.get(ir.IntegerType.get_signless(32), pairs[at])
-            results[pairs[at]] |= {name: marks[name] for name in _PLACEMENT if name in marks}
+            results[pairs[at]] |= {name: marks[name] for name in _SHARDINGS if name in marks}
         elif int(marks.get(_PAIRED, -1)) in pairs.values():
             del marks[_PAIRED]
             marks[_DONATED] = ir.BoolAttr.get(True)

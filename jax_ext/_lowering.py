@@ -10,7 +10,7 @@ from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import mlir
 from jax.sharding import AbstractMesh, Mesh
 
-from jax_ext import _collective, _compat, _device, _native, _parameters, _types
+from jax_ext import _collective, _compat, _device, _donation, _native, _parameters, _types
 from jax_ext._arguments import Descriptor
 from jax_ext._collective import Team
 from jax_ext._compiler import Binary, Cubin, nccl_header_version
@@ -91,6 +91,7 @@ def lower(ctx: mlir.LoweringRuleContext, operands: Sequence[Any], plan: Plan) ->
         if plan.host_call:
             stored["host_call"] = np.array(plan.host_call, np.int64)
         if plan.symmetric_buffers:
+            _donation.process_has_symmetric_arrays = True
             stored["symmetric"] = np.array(plan.symmetric_buffers, np.int64)
         spaces = _memory_spaces(plan, len(operands), aliases)
         extra = {"mhlo.frontend_attributes": mlir.ir_attribute(spaces)}

@@ -241,11 +241,6 @@ def test_gradients_use_our_kernels():
         ("NCCL_WIN_ENABLE", "1", "@jax_ext_collective"),
         ("NCCL_WIN_ENABLE", "0", "@jax_ext_uncaptured_collective"),
         ("NCCL_HOSTID", "a", "@jax_ext_uncaptured_collective"),
-        (
-            "XLA_FLAGS",
-            "--xla_gpu_command_buffer_scheduling_mode=CONCURRENT",
-            "@jax_ext_uncaptured_collective",
-        ),
     ],
 )
 def test_which_calls_command_buffers_may_hold(monkeypatch, variable, value, target):

@@ -2,6 +2,8 @@
 
 import logging
 import os
+import re
+import uuid
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -121,6 +123,20 @@ def compiles(monkeypatch, tmp_path, caplog):
         return any(message.startswith("compiled") for message in caplog.messages)
 
     return build
+
+
+def test_debugging_one_kernel_leaves_the_next_optimised():
+    def ptx(*options):
+        text = f"""// {uuid.uuid4()} is not in NVRTC's own cache.
+        struct Table {{ int values[64]; }};
+        extern "C" __global__ void look_up(const __grid_constant__ Table table, int* out) {{
+          *out = table.values[threadIdx.x];
+          asm volatile("" :: "l"(&table));
+        }}"""
+        return nvidia.compile_source(text, "a.cu", "look_up", {}, ["-arch=sm_90a", *options]).ptx
+
+    generic_load = re.compile(r"\bld\.[ub]32")
+    assert generic_load.search(ptx("-G")) and not generic_load.search(ptx())
 
 
 def test_cache_key_covers_every_input(compiles, tmp_path):

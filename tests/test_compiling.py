@@ -7,10 +7,11 @@ import numpy as np
 import pytest
 import symmetric_cases as cases
 from jax import P, lax
+from jax.experimental.layout import Format, Layout
 from jax.sharding import AxisType, Mesh
 from mesh_support import sum_over_x
 
-from jax_ext import _compiling, _lowering
+from jax_ext import _compiling, _donation, _lowering
 
 X = np.ones((4, 64), np.int32)
 MODE = "xla_gpu_command_buffer_scheduling_mode"
@@ -38,6 +39,7 @@ def in_a_loop(a, b, table):
     [
         (lambda a, b, t: (step(a, t), step(b, t)), {0: 0, 1: 1}),
         (lambda a, b, t: (step(b, t), step(a, t)), {0: 1, 1: 0}),
+        (lambda a, b, t: (b, step(a, b)), {0: 1, 1: 0}),
         (lambda a, b, t: (b + 1, step(step(a[0], t), t)[None]), {0: 1}),
         (lambda a, b, t: (t + 1, *in_a_loop(a, b, t)[::-1]), {0: 2}),
         (lambda a, b, t: (b + 1, lax.cond(t[0, 0] > 0, step, lambda x, _: x, a, t)), {0: 1}),
@@ -64,14 +66,34 @@ def test_arrays_that_trade_places_are_an_error(body):
         _compiling._prepared(module_of(body, donate=(0, 1)), {})
 
 
-def test_arrays_that_pass_through_keep_their_memory(monkeypatch):
-    monkeypatch.setattr(_compiling, "has_symmetric_arrays", True)
-    split = jax.NamedSharding(Mesh(jax.devices("cpu"), "x"), P("x"))
-    a, b = (jax.device_put(X, split) + n for n in (1, 2))
+@pytest.mark.parametrize("wrap", ["alone", "jit", "shard_map"])
+def test_arrays_that_pass_through_keep_their_memory(monkeypatch, wrap):
+    monkeypatch.setattr(_donation, "process_has_symmetric_arrays", True)
+    mesh = Mesh(jax.devices("cpu"), "x")
+    a, b = (jax.device_put(X, jax.NamedSharding(mesh, P("x"))) + n for n in (1, 2))
     places = [*map(cases.addresses, (b, a))]
-    swapped = jax.jit(lambda a, b: (b, a), donate_argnums=(0, 1))(a, b)
+
+    def swap(a, b):
+        return b, a
+
+    mapped = jax.shard_map(swap, mesh=mesh, in_specs=P("x"), out_specs=P("x"))
+    inner = {"alone": swap, "jit": jax.jit(swap), "shard_map": mapped}[wrap]
+    swapped = jax.jit(lambda a, b: inner(a, b), donate_argnums=(0, 1))(a, b)
     assert [*map(cases.addresses, swapped)] == places
     assert [int(x[0, 0]) for x in swapped] == [3, 2]
+
+
+@pytest.mark.filterwarnings("ignore:Some donated buffers")
+def test_results_that_must_lie_otherwise_are_left_alone(monkeypatch):
+    monkeypatch.setattr(_donation, "process_has_symmetric_arrays", True)
+    mesh = Mesh(jax.devices("cpu"), "x")
+    split, whole = (jax.NamedSharding(mesh, spec) for spec in (P("x"), P()))
+    by_columns = jax.device_put(X, Format(Layout((1, 0)), whole))
+    for x in (X, jax.device_put(X, split), by_columns):
+        run = jax.jit(lambda x, y: (y + 1, x), donate_argnums=(0, 1), out_shardings=whole)
+        got = run(x, X)[1]
+        assert (got == X).all() and got.sharding == whole
+        assert got.format.layout.major_to_minor == (0, 1)
 
 
 @pytest.mark.parametrize(
@@ -100,5 +122,6 @@ def test_compiler_options_reach_the_preparation(monkeypatch):
     seen = []
     monkeypatch.setattr(_lowering, "COLLECTIVE_TARGET", "stablehlo")
     monkeypatch.setattr(_compiling, "_may_reorder", seen.append)
-    jax.jit(lambda x: x + 17).lower(1).compile({MODE: "CONCURRENT"})
+    x = jax.device_put(X, jax.NamedSharding(Mesh(jax.devices("cpu"), "x"), P("x")))
+    jax.jit(lambda x: x + 17).lower(x).compile({MODE: "CONCURRENT"})
     assert [options[MODE] for options in seen] == ["CONCURRENT"]

@@ -122,9 +122,13 @@ def bad_slices_reach_the_kernel():
     vector, entry, words = cases.BAD_SLICES[int(os.environ["CASE"])]
     mesh, last = world(), jax.device_count() - 1
     arrays = cases.send_bad_slices(mesh.size, vector, entry, per_peer=600)
+    if on_all := vector == 3:  # In different blocks, each of which hears of the other's fault.
+        arrays[-1][0, 0] = entry
     with pytest.raises(jax.errors.JaxRuntimeError) as caught:
         jax.block_until_ready(per_rank(mesh, send)(*arrays))
-    if jax.process_index() < jax.process_count() - 1:
+    if on_all:
+        last = jax.process_index()
+    elif jax.process_index() < jax.process_count() - 1:
         last, words = jax.process_index(), f"rank {last} found a fault"
     assert re.search(f"'jax_ext_ragged_all_to_all' on rank {last}, .*{words}", str(caught.value))
     os._exit(0)  # The GPU's context has ended.

@@ -122,7 +122,7 @@ def test_im2col_map_reaches_the_encoder_w_first():
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"format": np.int64(2)}, "stored in format 2.*upgrade jax_ext"),
+        ({"format": np.int64(3)}, "stored in format 3.*upgrade jax_ext"),
         ({"parameters": np.array([0, 99])}, "the stored parameter list has buffer index 99"),
         ({"buffer_count": np.int64(99)}, "has 6 buffers, but was stored with 99"),
         ({"parameters": np.array([1, 64, 0])}, "ends early"),

@@ -1,5 +1,7 @@
 // Turns a fault that plain JAX code has found into an error. Its operand is a FaultNote's cause, or
 // 0, and is also its result.
+#include <cstdio>
+
 #include "ffi/handlers/call.h"
 #include "ffi/handlers/handlers.h"
 #include "ffi/runtime/fault_reporter.h"
@@ -11,7 +13,10 @@ using Cause = ffi::BufferR0<ffi::S32>;
 
 ffi::Error Verdict(int32_t cause, std::string_view name) {
   if (!cause) return ffi::Error::Success();
-  return ffi::Error::InvalidArgument(Message(name, ": ", DescribeFault(cause)));
+  const std::string message = Message(name, ": ", DescribeFault(cause));
+  // The other devices may be waiting in a collective, and then Python never gets the error.
+  std::fprintf(stderr, "%s\n", message.c_str());
+  return ffi::Error::InvalidArgument(message);
 }
 
 ffi::Error OnCpu(Cause cause, ffi::Result<Cause>, std::string_view name) {
@@ -24,10 +29,8 @@ ffi::Error OnGpu(Cause cause, ffi::Result<Cause>, std::string_view name, int32_t
   Device device(ordinal);
   Device::Scope scope(device);
   int32_t value;
-  // A copy to pageable memory would hold the driver's lock while it waited.
   cuda::Check(cuda::driver().synchronize_stream, stream);
-  cuda::Check(cuda::driver().copy, &value, cause.untyped_data(), sizeof value, stream);
-  cuda::Check(cuda::driver().synchronize_stream, stream);
+  Fill(&device, &value, cause.untyped_data(), sizeof value);
   return Verdict(value, name);
 } catch (const std::exception& error) {
   return ffi::Error::Internal(Message(name, ": ", error.what()));

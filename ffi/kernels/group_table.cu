@@ -60,7 +60,8 @@ __device__ void check_sizes(const int* sizes, const Problem& problem) {
     total = min(total + min(unsigned(sizes[i]), too_many), too_many);
   }
   if (running_sum(total, too_many).all < too_many) return;
-  jax_ext::detail::give_up(*jax_ext_fault_note, jax_ext::detail::FaultNote::kBadGroupSizes);
+  jax_ext::detail::give_up(*jax_ext_fault_note, jax_ext_fault_note->fault,
+                           jax_ext::detail::FaultNote::kBadGroupSizes);
 }
 
 // One block, with a thread for each group that the weights hold.

@@ -299,10 +299,7 @@ std::vector<uint64_t> DeviceRoute::Gather(uint64_t word) {
 
 void DeviceRoute::Launch(const KernelCall& call, Buffers buffers, Capture* capture,
                          cuda::Stream stream) try {
-  if (stream != stream_ && !capture) {
-    Fail("it is on a stream of its own, where it could overlap the group's other collectives; ",
-         "take it out of compute_on");
-  }
+  if (!capture) CheckSameStream(stream, stream_);
   Select(&call);
   auto* metadata = connection_ ? connection_->FindMetadata(variant_) : nullptr;
   if (!metadata) Fail("it was launched without being initialized");

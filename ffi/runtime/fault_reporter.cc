@@ -106,8 +106,11 @@ void FaultReporter::Remember(FaultNote* note, unsigned call, std::string_view na
 void FaultReporter::Poll() {
   std::lock_guard lock(mutex_);
   for (auto& [note, writer] : writers_) {
-    const uint64_t fault = std::atomic_ref(note->fault);
-    if (!fault || std::atomic_ref(note->printed)) continue;
+    if (std::atomic_ref(note->printed)) continue;
+    const uint64_t hearsay = std::atomic_ref(note->hearsay);
+    if (hearsay) std::this_thread::sleep_for(10ms);  // For the rank's slower blocks.
+    uint64_t fault = std::atomic_ref(note->fault);
+    if (!(fault = fault ? fault : hearsay)) continue;
     std::string line = Message("jax_ext kernel '", writer.names[fault >> FaultNote::kCallShift],
                                "' on ", writer.rank ? Message("rank ", *writer.rank, ", ") : "",
                                "GPU ", device_.ordinal(), ": ", DescribeFault(fault));

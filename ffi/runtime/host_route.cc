@@ -65,7 +65,9 @@ HostRoute::HostRoute(Device& device, nccl::Comm comm)
         compare_calls_.Launch({}, nulls.data(), stream);
       }) {}
 
-void HostRoute::Initialize(const KernelCall& call, Buffers buffers) {
+void HostRoute::Initialize(const KernelCall& call, Buffers buffers, cuda::Stream stream) {
+  if (stream_ && stream_ != stream) cuda::Check(driver().synchronize_context);
+  stream_ = stream;
   watchdog_.set_timeout(Timeout());
   device_.faults().Remember(fault_note_, call.collective->fingerprint, call.name);
   if (!Request(call, buffers, size_, nullptr).narrow_bytes) return;

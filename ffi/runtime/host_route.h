@@ -13,8 +13,10 @@ class HostRoute {
   HostRoute(Device& device, nccl::Comm comm);
 
   // See Team.
-  void Initialize(const KernelCall& call, Buffers buffers);
+  void Initialize(const KernelCall& call, Buffers buffers, cuda::Stream stream);
   void Launch(const KernelCall& call, Buffers buffers, cuda::Stream stream);
+
+  cuda::Stream stream() const { return stream_; }
 
  private:
   struct Request;
@@ -31,6 +33,7 @@ class HostRoute {
   const LoadedKernel& compare_calls_;
   Memory calls_;  // Each rank's fingerprint.
   std::optional<Memory> staging_;
+  cuda::Stream stream_ = nullptr;  // Of the latest run.
   Watchdog watchdog_;
 };
 

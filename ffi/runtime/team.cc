@@ -74,7 +74,7 @@ void Team::Initialize(const KernelCall& call, Buffers buffers, const Capture& ca
                  group_.why_no_device_route->c_str());
   }
   if (capture.IsStale({&*host_route_})) Fail(Capture::kStale);
-  host_route_->Initialize(call, buffers);
+  host_route_->Initialize(call, buffers, stream);
 }
 
 void Team::Launch(const KernelCall& call, Buffers buffers, Capture& capture, cuda::Stream stream) {
@@ -90,6 +90,7 @@ void Team::Launch(const KernelCall& call, Buffers buffers, Capture& capture, cud
          "environment to keep it out. It is used because ", *group_.why_no_device_route);
   }
   if (capturing) capture = {&host_route_.value()};
+  if (!capturing) CheckSameStream(stream, host_route_.value().stream());
   host_route_.value().Launch(call, buffers, stream);
 }
 

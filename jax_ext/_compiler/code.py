@@ -60,11 +60,13 @@ class Source:
 
     def _build(self, architecture: str, prelude: str) -> Entry:
         start = time.time()
-        compile_text = functools.partial(self._compile, prelude, f"-arch={architecture}")
-        with nvidia.listing_headers() as (listing, opened):
-            built, defines = macros.settle(
-                self.name, prelude, functools.partial(compile_text, listing)
-            )
+        opened: set[str] = set()
+
+        def compile_text(*options: str) -> nvidia.Compiled:
+            with nvidia.listing_headers(opened) as listing:
+                return self._compile(prelude, f"-arch={architecture}", listing, *options)
+
+        built, defines = macros.settle(self.name, prelude, compile_text)
         binary = read_cubin(built.cubin, built.symbol)
         parameters = probe.typed_parameters(self.name, binary, built.ptx)
         if pointers := probe.pointers_to_structs(self.name, parameters):

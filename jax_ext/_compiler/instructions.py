@@ -78,4 +78,4 @@ def _functions(ptx: str) -> dict[str, tuple[list[str], str]]:
 
 def _instructions(body: str) -> Iterator[tuple[str, str]]:
     body = re.sub(r"^\s*\.loc\b.*|[{}]", " ", body, flags=re.MULTILINE)
-    return (found.group(1, 2) for part in body.split(";") if (found := _INSTRUCTION.match(part)))
+    return ((found[1], found[2]) for part in body.split(";") if (found := _INSTRUCTION.match(part)))

@@ -4,14 +4,18 @@ import contextlib
 import functools
 import json
 import os
+import pickle
+import subprocess
+import sys
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from cuda.bindings import nvjitlink, nvrtc
+from cuda.bindings import nvjitlink
 from cuda.pathfinder import DynamicLibNotFoundError, load_nvidia_dynamic_lib
 
+from jax_ext._compiler import nvrtc
 from jax_ext._compiler.binary import CompileError
 
 
@@ -22,52 +26,55 @@ class Compiled(NamedTuple):
     log: str
 
 
-@functools.cache
 def library_identity(library: str) -> tuple[str, int]:
     """The library's file name and size: the version it reports leaves out the patch level."""
+    return _library(library).name, _library(library).stat().st_size
+
+
+@functools.cache
+def _library(name: str) -> Path:
     try:
-        path = Path(load_nvidia_dynamic_lib(library).abs_path)
+        return Path(load_nvidia_dynamic_lib(name).abs_path)
     except DynamicLibNotFoundError as error:
         raise CompileError(
-            f"compiling a kernel needs {library}; install jax_ext's cuda13 extra, "
+            f"compiling a kernel needs {name}; install jax_ext's cuda13 extra, "
             "or its compiler extra on a machine without a GPU"
         ) from error
-    return path.name, path.stat().st_size
 
 
 def compile_source(
     text: str, file: str, name: str, headers: Mapping[str, str], options: Sequence[str]
 ) -> Compiled:
-    contents, names = _encoded(list(headers.values())), _encoded(list(headers))
-    program = _call(
-        nvrtc.nvrtcCreateProgram, text.encode(), file.encode(), len(headers), contents, names
+    # Once NVRTC has compiled for debugging, it optimises less for the rest of its process.
+    run = _run_apart if {"-G", "--device-debug"} & set(options) else nvrtc.run
+    result = run(text, file, name, headers, options)
+    if isinstance(result, str):
+        raise CompileError(f"kernel '{name}' did not compile:\n{result}")
+    return Compiled(*result)
+
+
+def _run_apart(*args: object) -> Any:
+    libraries = [str(_library("nvrtc").parent), os.environ.get("LD_LIBRARY_PATH")]
+    paths = {"PYTHONPATH": sys.path, "LD_LIBRARY_PATH": filter(None, libraries)}
+    child = subprocess.run(
+        [sys.executable, "-P", nvrtc.__file__, _library("nvrtc")],
+        input=pickle.dumps(args),
+        env=os.environ | {name: os.pathsep.join(path) for name, path in paths.items()},
+        capture_output=True,
     )
-    try:
-        _call(nvrtc.nvrtcAddNameExpression, program, name.encode())
-        (status,) = nvrtc.nvrtcCompileProgram(program, len(options), _encoded(options))
-        output = _output(program, nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog)
-        log = output[:-1].decode(errors="replace")
-        if status:
-            raise CompileError(f"kernel '{name}' did not compile:\n{log}")
-        return Compiled(
-            _output(program, nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN),
-            _output(program, nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX).decode(),
-            _call(nvrtc.nvrtcGetLoweredName, program, name.encode()).decode(),
-            log,
-        )
-    finally:
-        nvrtc.nvrtcDestroyProgram(program)
+    if child.returncode:
+        raise CompileError(f"NVRTC's process failed:\n{child.stderr.decode(errors='replace')}")
+    return pickle.loads(child.stdout)
 
 
 @contextlib.contextmanager
-def listing_headers() -> Iterator[tuple[str, set[str]]]:
-    """An option for NVRTC, and a set that afterwards has every header that it opened.
+def listing_headers(opened: set[str]) -> Iterator[str]:
+    """An option for one compilation, after which `opened` has every header that it read.
 
     NVRTC writes no dependency file, but its trace has an event for each header.
     """
-    opened: set[str] = set()
     with tempfile.TemporaryDirectory() as folder:
-        yield f"--fdevice-time-trace={folder}/trace", opened
+        yield f"--fdevice-time-trace={folder}/trace"
         events = json.loads(os.fsdecode(Path(folder, "trace.json").read_bytes()))["traceEvents"]
     opened.update(e["args"]["detail"] for e in events if e.get("name") == "Processing Header File")
     if not opened:  # It always has its own, so the trace's format has changed.
@@ -91,20 +98,3 @@ def assemble_ptx(ptx: str, name: str, architecture: str) -> bytes:
         ) from None
     finally:
         nvjitlink.destroy(linker)
-
-
-def _encoded(strings: Sequence[str]) -> list[bytes]:
-    return [string.encode() for string in strings]
-
-
-def _call(function: Any, *args: object) -> Any:
-    status, *results = function(*args)
-    if status:
-        raise CompileError(f"{function.__name__} failed with {status.name}")
-    return results[0] if results else None
-
-
-def _output(program: object, get_size: Any, get: Any) -> bytes:
-    output = bytearray(_call(get_size, program))
-    _call(get, program, output)
-    return bytes(output)

@@ -13,7 +13,7 @@ import numpy as np
 from jax import P
 from jax.sharding import AxisType, Mesh, NamedSharding, Sharding
 
-from jax_ext import _collective, _compiling, _native, _views
+from jax_ext import _collective, _donation, _native, _views
 from jax_ext._symmetric import processes
 from jax_ext._views import Bytes, Device
 
@@ -27,7 +27,7 @@ class Heap:
     """Holds no memory, so it can outlive the runtimes that do."""
 
     def __init__(self, devices: Sequence[Device]) -> None:
-        _compiling.has_symmetric_arrays = True
+        _donation.process_has_symmetric_arrays = True
         self.local_devices = [d for d in devices if d.process_index == jax.process_index()]
         self._ordinals = [_views.ordinal(device) for device in self.local_devices]
         self._number, self._lock = next(_numbers), threading.RLock()

@@ -99,5 +99,5 @@ def loop(
         return [total + x for total, x in zip(totals, one(element), strict=True)], None
 
     types = jax.eval_shape(one, {at: x[0] for at, x in mapped.items()})
-    zeros = [jnp.zeros_like(operands[0], x.dtype, x.shape) for x in types]
+    zeros: Results = [jnp.zeros_like(operands[0], x.dtype, x.shape) for x in types]
     return lax.scan(add, zeros, mapped, batch.size)[0]

@@ -101,7 +101,7 @@ def _from_factors(gate: jax.Array, up: jax.Array, form: Form) -> Results:
 
 
 def _subscripts(x: Any, w_gate: Any, w_up: Any, *groups: Any, form: Form) -> Subscripts:
-    counts = {"results": 3 if form.keep_factors else 1, "sums": 2}
+    counts: dict[str, Any] = {"results": 3 if form.keep_factors else 1, "sums": 2}
     if groups:
         return grouping.subscripts(["mk", "gkn", "gkn"], "mn", groups)._replace(**counts)
     rows = string.ascii_uppercase[: x.ndim - 1]

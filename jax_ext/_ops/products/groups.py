@@ -112,12 +112,12 @@ def on_shard(shard: Shard, groups: Groups) -> tuple[tuple[jax.Array, ...], int]:
     if "m" in shard.parts:
         rows = ceil_div(shard.sides["m"], shard.parts["m"])
         listed, is_wrong = _listed_bounds(sizes, shard.sides["m"])
-        own = jnp.diff(jnp.clip(listed - shard.index("m") * rows, 0, rows))
+        own = jnp.diff(jnp.clip(listed - shard.part("m") * rows, 0, rows))
         # Wrong sizes stay wrong, so that the shard's product fails.
         sizes = jnp.where(is_wrong[..., None] == 0, own, np.int32(-1))
     if "g" in shard.parts:
         first = jnp.clip(offset[0], -shard.sides["g"], sizes.shape[-1]) if offset else 0
-        offset = [first + shard.index("g") * held]
+        offset = [first + shard.part("g") * held]
     return (sizes, *offset), held
 
 

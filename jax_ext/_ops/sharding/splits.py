@@ -36,7 +36,7 @@ class Shard(NamedTuple):
 
     sides: Mapping[str, int]  # Of the whole arrays.
     parts: Mapping[str, int]  # Of the dimensions that are split.
-    index: Callable[[str], jax.Array]  # Which of them this device has.
+    part: Callable[[str], jax.Array]  # Which of them this device has.
     # Adds partial results over the devices. None if they are already complete.
     total: Callable[[jax.Array], jax.Array] | None
 
@@ -61,7 +61,7 @@ class Division(NamedTuple):
         return {**self.splits, **finer}
 
     def shard(self, subscripts: Subscripts, shapes: Sequence[Sequence[int]], *rest: Any) -> Shard:
-        """`rest` is the shard's `index` and `total`."""
+        """`rest` is the shard's `part` and `total`."""
         sides = {letter: max(each) for letter, each in sides_of(subscripts, shapes).items()}
         return Shard(sides, {letter: parts(x) for letter, x in self.splits.items()}, *rest)
 

@@ -33,10 +33,12 @@ __device__ __forceinline__ void end_kernel() {
   end_kernel();
 }
 
-// First lets the host print the note, in case XLA ends the process at the fault.
-__device__ __forceinline__ void give_up(volatile FaultNote& note, uint64_t fault) {
+// `word` is one of the note's. It first lets the host print that, in case XLA ends the process at
+// the fault.
+__device__ __forceinline__ void give_up(volatile FaultNote& note, volatile unsigned long long& word,
+                                        uint64_t fault) {
   constexpr uint64_t kPatience = 2'000'000'000;
-  note.fault = fault;
+  word = fault;
   for (const uint64_t start = nanoseconds();; __nanosleep(1'000'000)) {
     if (note.printed || nanoseconds() - start > kPatience) end_kernel();
   }

@@ -20,6 +20,7 @@ struct FaultNote {
   // The cause; above it 1 + the rank that is to blame, or 0; above that a collective's call.
   unsigned long long fault;
   unsigned printed;
+  unsigned long long hearsay;  // As `fault`, for kFailedRank. It counts only if that stays 0.
 };
 
 }  // namespace jax_ext::detail

@@ -64,8 +64,11 @@ struct BasicTeam : TeamHeader {
 
  private:
   __device__ __forceinline__ void give_up(unsigned cause, int peer) const {
-    detail::give_up(*fault_note, uint64_t(call) << FaultNote::kCallShift |
-                                     unsigned(peer + 1) << FaultNote::kPeerShift | cause);
+    volatile FaultNote& note = *fault_note;
+    // Another block of this rank may know the reason itself.
+    detail::give_up(note, cause == FaultNote::kFailedRank ? note.hearsay : note.fault,
+                    uint64_t(call) << FaultNote::kCallShift |
+                        unsigned(peer + 1) << FaultNote::kPeerShift | cause);
   }
 
   static __device__ __forceinline__ int thread() {
