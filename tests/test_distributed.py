@@ -205,7 +205,9 @@ def non_blocking_communicators():
     assert _native.counters()["device_calls"] and not _native.counters()["host_calls"]
 
 
-NON_BLOCKING = {"XLA_FLAGS": "--xla_gpu_nccl_blocking_communicators=false"}
+NON_BLOCKING = {
+    "XLA_FLAGS": "--xla_gpu_nccl_blocking_communicators=false --xla_gpu_nccl_async_execution=true"
+}
 
 
 @pytest.mark.gpu

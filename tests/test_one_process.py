@@ -179,7 +179,7 @@ def test_each_device_runs_its_own_calls_of_one_kernel():
 def a_stream_of_its_own():
     def body(x):
         aside = compute_on(
-            jax.jit(sum_over_x),
+            sum_over_x,
             compute_type="gpu_stream:1",
             out_memory_spaces=jax.memory.Space.Device,
         )
