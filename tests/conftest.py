@@ -1,3 +1,4 @@
+import functools
 import inspect
 import os
 import shutil
@@ -13,6 +14,7 @@ os.environ["NCCL_SOCKET_IFNAME"] = "lo"
 import jax
 import local_ranks
 import pytest
+import seats
 from support import run_python
 
 from jax_ext import _device, _routes
@@ -23,9 +25,9 @@ RANK_MAIN = Path(__file__).with_name("rank_main.py")
 
 
 def pytest_configure(config):
-    if "JAX_EXT_CACHE_DIR" not in os.environ:
-        folder = os.environ["JAX_EXT_CACHE_DIR"] = tempfile.mkdtemp(prefix="jax_ext-tests-")
-        config.add_cleanup(lambda: shutil.rmtree(folder))
+    for variable in {"JAX_EXT_CACHE_DIR", "TEST_SEATS"} - set(os.environ):  # Workers inherit them.
+        folder = os.environ[variable] = tempfile.mkdtemp(prefix="jax_ext-tests-")
+        config.add_cleanup(functools.partial(shutil.rmtree, folder))
 
 
 def pytest_report_header():
@@ -112,7 +114,7 @@ def run_ranks(default_device, tmp_path):
 
     def run(body, ranks, *, deadline_s=240, environment=None, expect_failure=False):
         paths = [tmp_path / f"rank{rank}.log" for rank in range(ranks)]
-        with ExitStack() as files:
+        with seats.taken(ranks), ExitStack() as files:
             codes = local_ranks.run(
                 [str(RANK_MAIN), inspect.getfile(body), body.__name__],
                 ranks,

@@ -1,6 +1,8 @@
 """Helpers that several test files use."""
 
+import contextlib
 import gc
+import itertools
 import os
 import re
 import subprocess
@@ -11,6 +13,7 @@ import time
 import jax
 import jax.numpy as jnp
 import numpy as np
+import seats
 from cuda.pathfinder import find_nvidia_binary_utility
 
 import jax_ext
@@ -130,11 +133,13 @@ def spills(code):
 
 
 def run_python(*arguments, prefix=(), **options):
-    return subprocess.run(
-        [*prefix, sys.executable, *map(str, arguments)],
-        capture_output=True,
-        text=True,
-        timeout=300,
-        check=False,
-        **options,
-    )
+    ranks = dict(itertools.pairwise(arguments)).get("--ranks")
+    with seats.taken(ranks) if ranks else contextlib.nullcontext():
+        return subprocess.run(
+            [*prefix, sys.executable, *map(str, arguments)],
+            capture_output=True,
+            text=True,
+            timeout=300,
+            check=False,
+            **options,
+        )

@@ -9,6 +9,7 @@ import jax
 import local_ranks
 import numpy as np
 import pytest
+import seats
 from support import run_python
 
 import jax_ext
@@ -38,7 +39,7 @@ def as_a_job(default_device, tmp_path):
     """Runs a command in several processes. Returns their exit codes, and process 0's output."""
 
     def run(processes, *arguments, before=""):
-        with (tmp_path / "first.log").open("w+") as log:
+        with seats.taken(processes), (tmp_path / "first.log").open("w+") as log:
             codes = local_ranks.run(
                 ["-P", "-c", ONE_OF_A_JOB, *map(str, arguments)],
                 processes,
