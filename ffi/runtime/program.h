@@ -1,5 +1,5 @@
-// One rank's calls, run in XLA's stages but without XLA. JAX cannot see one GPU twice, so this is
-// how tests and benchmarks run ranks side by side on it.
+// One rank's calls, run in XLA's stages but without XLA. Tests and benchmarks use it to run
+// ranks side by side, each at its own pace.
 #pragma once
 
 #include "ffi/runtime/call_site.h"
