@@ -5,9 +5,11 @@
 // multiprocessors and of the memory. NCCL, cuBLAS and the CUDA runtime still see one GPU.
 #define _GNU_SOURCE
 #include <dlfcn.h>
+#include <pthread.h>
 #include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
+#include <time.h>
 #include <unistd.h>
 
 // As in cuda.h.
@@ -96,6 +98,40 @@ HOOK(cuMemSetAccess, void* address, size_t bytes, const Access* access, size_t e
   return real_cuMemSetAccess(address, bytes, &moved, 1);
 }
 
+// An idle stream gets a hardware queue with its next work. Two threads that submit at once can get
+// the same queue, where one rank's kernel then waits behind another's that waits for it. So they
+// take turns, but not for long: a call may itself be waiting for room in its queue.
+static pthread_mutex_t turn = PTHREAD_MUTEX_INITIALIZER;
+
+static int take_turn(void) {
+  struct timespec end;
+  clock_gettime(CLOCK_REALTIME, &end);
+  end.tv_nsec += 20000000;
+  end.tv_sec += end.tv_nsec / 1000000000;
+  end.tv_nsec %= 1000000000;
+  return !pthread_mutex_timedlock(&turn, &end);
+}
+
+// All of these take up to 11 integers or pointers.
+#define IN_TURN(name)                                                                        \
+  HOOK(name, long a, long b, long c, long d, long e, long f, long g, long h, long i, long j, \
+       long k) {                                                                             \
+    const int has_turn = take_turn(), result = real_##name(a, b, c, d, e, f, g, h, i, j, k); \
+    if (has_turn) pthread_mutex_unlock(&turn);                                               \
+    return result;                                                                           \
+  }
+
+IN_TURN(cuLaunchKernel)
+IN_TURN(cuLaunchKernelEx)
+IN_TURN(cuLaunchHostFunc)
+IN_TURN(cuGraphLaunch)
+IN_TURN(cuEventRecord)
+IN_TURN(cuStreamWaitEvent)
+IN_TURN(cuStreamWriteValue64_v2)
+IN_TURN(cuMemcpyDtoDAsync_v2)
+IN_TURN(cuMemsetD8Async)
+IN_TURN(cuMemsetD32Async)
+
 #define ROW(name) {#name, (void**)&real_##name, (void*)name}
 static const struct {
   const char* name;
@@ -115,6 +151,16 @@ static const struct {
     ROW(cuMemGetAllocationGranularity),
     ROW(cuMemCreate),
     ROW(cuMemSetAccess),
+    ROW(cuLaunchKernel),
+    ROW(cuLaunchKernelEx),
+    ROW(cuLaunchHostFunc),
+    ROW(cuGraphLaunch),
+    ROW(cuEventRecord),
+    ROW(cuStreamWaitEvent),
+    ROW(cuStreamWriteValue64_v2),
+    ROW(cuMemcpyDtoDAsync_v2),
+    ROW(cuMemsetD8Async),
+    ROW(cuMemsetD32Async),
 };
 
 static void* (*real_dlsym)(void*, const char*);
