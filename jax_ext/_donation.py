@@ -98,9 +98,7 @@ class _Tracer:
     """Follows a value back through everything that leaves it in one buffer."""
 
     def __init__(self, module: Any) -> None:
-        self.functions = {
-            op.sym_name.value: op for op in module.body if hasattr(op, "function_type")
-        }
+        self.functions = ir.SymbolTable(module.operation)
         self._returned = functools.cache(_returned)
         self._through = functools.cache(self._through_block)
 

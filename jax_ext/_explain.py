@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import jax
+from jax.extend.mlir import ir
 
 from jax_ext import _device, _lowering, _routes
 from jax_ext._launch import Plan
@@ -85,7 +86,7 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation
 
 def _calls(module: Any, book: _routes.Notebook) -> list[tuple[Call, object]]:
     """Each with its `partitioned_as`."""
-    functions = {op.sym_name.value: op for op in module.body if hasattr(op, "function_type")}
+    functions = ir.SymbolTable(module.operation)
     calls: list[Call] = []
     keys = []
     for index, source in _notes(functions["main"], functions, ""):
@@ -123,7 +124,7 @@ def _settled(call: Call, outcomes: set[tuple[Call, ...]]) -> list[Call]:
     ]
 
 
-def _notes(parent: Any, functions: dict[str, Any], source: str) -> Iterator[tuple[int, str]]:
+def _notes(parent: Any, functions: Any, source: str) -> Iterator[tuple[int, str]]:
     """Each note's index, and the user's line that led to it."""
     for op in (op for region in parent.regions for block in region for op in block):
         if op.operation.name == "func.call":

@@ -175,9 +175,7 @@ CONCURRENT = {**IN_GRAPHS, "xla_gpu_command_buffer_scheduling_mode": "CONCURRENT
 
 
 def concurrent_command_buffers():
-    def body(xs):
-        return cases.by_each_algorithm(sum_over_x)(xs)
-
+    body = cases.by_each_algorithm(sum_over_x)
     run, before = per_rank(world(), body, compiler_options=CONCURRENT), _native.counters()
     for seed in range(10):
         xs = list(whole_numbers(seed, (6, jax.device_count(), 3000), np.float32))

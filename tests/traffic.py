@@ -156,14 +156,12 @@ def meshes(devices):
         )
 
 
-def excesses(mesh, layout, sides, wanted=lambda name: True):
+def excesses(mesh, layout, sides):
     """The operations that move more than their twins, with both amounts."""
     found = {}
     for name, (*functions, operands, specs) in operations(
         *sides, *layouts(mesh.axis_names)[layout]
     ):
-        if not wanted(name):
-            continue
         types = [
             jax.ShapeDtypeStruct(shape, dtype, sharding=NamedSharding(mesh, spec))
             for shape, dtype, spec in operands

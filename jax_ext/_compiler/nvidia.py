@@ -26,6 +26,7 @@ class Compiled(NamedTuple):
     log: str
 
 
+@functools.cache
 def library_identity(library: str) -> tuple[str, int]:
     """The library's file name and size: the version it reports leaves out the patch level."""
     return _library(library).name, _library(library).stat().st_size

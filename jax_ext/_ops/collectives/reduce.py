@@ -47,9 +47,7 @@ def pmean(
 
     def mean(leaf: Any) -> Any:
         dtype = jnp.result_type(leaf)
-        if not isinstance(leaf, Tracer) and not isinstance(
-            leaf, jax.Array | np.ndarray | np.generic
-        ):
+        if not isinstance(leaf, Tracer | jax.Array | np.ndarray | np.generic):
             return lax.pmean(leaf, axis_name, axis_index_groups=groups)  # A Python number.
         if jnp.issubdtype(dtype, np.inexact):
             if not isinstance(leaf, Tracer):

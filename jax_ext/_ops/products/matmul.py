@@ -112,6 +112,10 @@ def _gradient(of_a: bool, form: Form) -> tuple[bool, Form]:
     return False, form._replace(b=form.result, result=form.b)
 
 
+def _unused_letter(form: Form) -> str:
+    return next(letter for letter in string.ascii_letters if letter not in form.a + form.b)
+
+
 def _batch(
     operands: Sequence[jax.Array],
     dims: Sequence[int | None],
@@ -120,7 +124,7 @@ def _batch(
     sharding: Any,
     **params: Any,
 ) -> Any:
-    new = next(letter for letter in string.ascii_letters if letter not in form.a + form.b)
+    new = _unused_letter(form)
     a, b = (
         letters if dim is None else letters[:dim] + new + letters[dim:]
         for letters, dim in zip(form[:2], dims, strict=True)
@@ -147,7 +151,7 @@ def _with_kernel(a: jax.Array, b: jax.Array, *, form: Form) -> list[jax.Array]:
     """Merges dimensions into the kernel's stack, M, N and K, with no copy wherever that can be."""
     if a.dtype != b.dtype:
         # The terms make one longer contraction, whose sum is rounded once.
-        term = next(letter for letter in string.ascii_letters if letter not in form.a + form.b)
+        term = _unused_letter(form)
         a, b = map(jnp.stack, zip(*mixed.pairs_of_terms(a, b, form.precision), strict=True))
         form = form._replace(a=term + form.a, b=term + form.b)
     if form.result[-1:] not in form.b:
