@@ -4,6 +4,7 @@ import functools
 import math
 import os
 import re
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -31,8 +32,6 @@ from support import assert_equal, lower_for_gpu, small_operands, with_gradients
 
 from jax_ext import explain, fp8, matmul, ragged_dot
 from jax_ext._ops.sharding import auto
-
-pytestmark = pytest.mark.filterwarnings("ignore:jax_ext.gated_matmul uses separate operations")
 
 
 def cpu_grid(*kinds):
@@ -184,7 +183,9 @@ def test_nothing_moves_more_than_in_plain_jax(rank, layout, partitioned):
 
 @pytest.mark.several_gpus(least=4)
 @pytest.mark.parametrize(("rank", "layout"), [(1, "FSDP"), (2, "FSDP and columns")])
-def test_nothing_moves_more_on_gpus(rank, layout):
+@pytest.mark.filterwarnings("error:.* uses jax.lax", "ignore:.* uses separate operations")
+def test_nothing_moves_more_on_gpus(rank, layout, lenient):
+    """Each group has so few rows here that `gated_matmul` does better to split its contraction."""
     assert_no_excess(jax.devices(), rank, layout, [(504, 128, 256)])
 
 
@@ -215,11 +216,26 @@ def test_fsdp_weights_stay_fused_and_explain_tells(partitioned):
 @pytest.mark.several_gpus
 def test_fsdp_weights_stay_fused_on_gpus():
     fsdp_weights_stay_fused(jax.devices())
+    with pytest.raises(Exception, match=r"gated_matmul has no kernel.*STRICT"):
+        gated(*gated_on_a_line(jax.devices(), 504, P(None, "x")))
 
 
-def test_a_lost_fusion_warns(partitioned, lenient):
+def test_split_groups_stay_fused(partitioned):
+    (run, *_), *_ = case = CASES["grouped gated, groups"]
+    arrays, operands, _ = operands_of(case, cpu_grid(AUTO, AUTO))
+    assert [call.route for call in explain(run, *operands[:3])] == ["kernel"]
+    assert_equal(jax.jit(run)(*operands[:3]), run(*arrays[:3]))
+
+
+def test_a_lost_fusion_is_a_fallback(request):
+    mesh, (x, w) = cpu_grid(EXPLICIT, EXPLICIT), small_operands((8, 64), (64, 64))
+    operands = sharded(mesh, x, P(None, "x")), sharded(mesh, w), sharded(mesh, w)
+    run = functools.partial(gated, out_sharding=NamedSharding(mesh, P()))
+    with pytest.raises(RuntimeError, match=r"gated_matmul has no kernel.*columns.*STRICT"):
+        lower_for_gpu(run, *operands)
+    request.getfixturevalue("lenient")
     with pytest.warns(RuntimeWarning, match="gated_matmul uses separate operations: .*columns"):
-        gated(*gated_on_a_line(jax.devices("cpu"), 504, P(None, "x")))
+        lower_for_gpu(run, *operands)
 
 
 def test_explicit_types_are_those_of_jnp():
@@ -276,7 +292,9 @@ def test_program_for_an_auto_mesh_names_the_operation_and_no_address():
 
 
 def check_on_gpus(name, kind, shape=(2, 2)):
-    text = check(CASES[name], grid((kind, kind), jax.devices()[: math.prod(shape)], shape))
+    mesh = grid((kind, kind), jax.devices()[: math.prod(shape)], shape)
+    with mock.patch.dict(os.environ, JAX_EXT_STRICT="0" if name == "gated, contraction" else "1"):
+        text = check(CASES[name], mesh)
     assert text.count('"jax_ext_launch"') >= 3 and " dot(" not in text, name
 
 

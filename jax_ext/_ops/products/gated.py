@@ -13,7 +13,7 @@ from typing import Any, Literal
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.interpreters import ad, batching
+from jax.interpreters import ad, batching, mlir
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike
 
@@ -30,7 +30,7 @@ from jax_ext._ops.products.operands import (
 )
 from jax_ext._ops.products.ragged_kernel import Form
 from jax_ext._ops.products.rules import add_batch, bilinear_tangent, product_primitive
-from jax_ext._ops.rules import Results
+from jax_ext._ops.rules import Results, new_primitive, with_context
 from jax_ext._ops.sharding import explicit
 from jax_ext._ops.sharding.splits import Shard, Subscripts
 
@@ -148,17 +148,30 @@ def _on_shard(
 ) -> Results:
     x, w_gate, w_up, *groups = operands
     groups = list(grouping.on_shard(shard, groups)[0]) if groups else []
-    if not shard.total:
-        return bind(x, w_gate, w_up, *groups, form=form)
-    reason = (
-        "the devices split a dimension that it sums over, and the activation needs whole sums; "
-        "to keep it fused, shard the weights by their columns"
-    )
-    _routes.report_route("jax_ext.gated_matmul", operands, reason, _routes.Route.SEPARATE)
+    if "k" not in shard.parts:  # Where groups are split, the other devices add zeros to a row.
+        found = bind(x, w_gate, w_up, *groups, form=form)
+        # If the factors are summed anyway, the result needs no sum of its own.
+        return _from_factors(found[1], found[2], form) if found[1:] and shard.total else found
+    (x,) = _unfused_p.bind(*operands)
     gate, up = (
         shard.total(_product(x, operands[at], groups, form, None, batches, at)) for at in (1, 2)
     )
     return _from_factors(gate, up, form)
+
+
+def _report_unfused(ctx: Any, *operands: jax.Array) -> Results:
+    reason = (
+        "the devices split its contraction, and the activation needs whole sums; "
+        "to keep it fused, shard the weights by their columns"
+    )
+    _routes.report_fallback("jax_ext.gated_matmul", operands, reason, _routes.Route.SEPARATE)
+    return operands[:1]
+
+
+# A shard is traced for no platform, and only a GPU has a fusion to lose.
+_unfused_p = new_primitive("jax_ext.unfused", lambda x, *_: [x])
+mlir.register_lowering(_unfused_p, lambda ctx, x, *_: [x])
+mlir.register_lowering(_unfused_p, with_context(_report_unfused), platform="cuda")
 
 
 def _why_unsupported(x: jax.Array, w: jax.Array, *_: jax.Array, form: Form) -> str | None:
