@@ -28,6 +28,11 @@ typedef struct {
   int flags;
 } Access;
 
+enum { kStreamsEach = 40 };
+
+static void* (*real_dlsym)(void*, const char*);
+#define DRIVER(name) ((int (*)(void*, ...))real_dlsym(dlopen("libcuda.so.1", RTLD_LAZY), #name))
+
 static int count(void) { return atoi(getenv("VIRTUAL_GPUS") ?: "1"); }
 
 static Location on_first(Location location) {
@@ -98,6 +103,36 @@ HOOK(cuMemSetAccess, void* address, size_t bytes, const Access* access, size_t e
   return real_cuMemSetAccess(address, bytes, &moved, 1);
 }
 
+// Making a stream can wait for all kernels, one that waits for this thread's among them. So XLA's
+// are made at the start. It always asks for the same flags.
+HOOK(cuStreamCreate, void** out, unsigned flags) {
+  static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
+  static void* pool[8 * kStreamsEach];
+  static int made, taken;
+  pthread_mutex_lock(&mutex);
+  while (made < count() * kStreamsEach && !real_cuStreamCreate(&pool[made], flags)) ++made;
+  *out = taken < made ? pool[taken++] : NULL;
+  pthread_mutex_unlock(&mutex);
+  return *out ? 0 : real_cuStreamCreate(out, flags);
+}
+
+// Each branch of a graph takes a hardware queue, busy or not, and above 4 virtual GPUs there are
+// too few. So there a graph's nodes run in the order in which they were added.
+HOOK(cuGraphInstantiateWithFlags, void* out, void* graph, unsigned long long flags) {
+  size_t nodes = 0, edges = 0;
+  DRIVER(cuGraphGetNodes)(graph, NULL, &nodes);
+  if (count() > 4 && nodes > 1) {
+    DRIVER(cuGraphGetEdges_v2)(graph, NULL, NULL, NULL, &edges);
+    void *node[nodes], *from[edges + 1], *to[edges + 1], *kinds[edges + 1];
+    DRIVER(cuGraphGetNodes)(graph, node, &nodes);
+    DRIVER(cuGraphGetEdges_v2)(graph, from, to, kinds, &edges);
+    DRIVER(cuGraphRemoveDependencies_v2)(graph, from, to, kinds, edges);
+    const int result = DRIVER(cuGraphAddDependencies_v2)(graph, node, node + 1, NULL, nodes - 1);
+    if (result) return result;
+  }
+  return real_cuGraphInstantiateWithFlags(out, graph, flags);
+}
+
 // An idle stream gets a hardware queue with its next work. Two threads that submit at once can get
 // the same queue, where one rank's kernel then waits behind another's that waits for it. So they
 // take turns, but not for long: a call may itself be waiting for room in its queue.
@@ -129,6 +164,8 @@ IN_TURN(cuEventRecord)
 IN_TURN(cuStreamWaitEvent)
 IN_TURN(cuStreamWriteValue64_v2)
 IN_TURN(cuMemcpyDtoDAsync_v2)
+IN_TURN(cuMemcpyHtoDAsync_v2)
+IN_TURN(cuMemcpyDtoHAsync_v2)
 IN_TURN(cuMemsetD8Async)
 IN_TURN(cuMemsetD32Async)
 
@@ -151,6 +188,8 @@ static const struct {
     ROW(cuMemGetAllocationGranularity),
     ROW(cuMemCreate),
     ROW(cuMemSetAccess),
+    ROW(cuStreamCreate),
+    ROW(cuGraphInstantiateWithFlags),
     ROW(cuLaunchKernel),
     ROW(cuLaunchKernelEx),
     ROW(cuLaunchHostFunc),
@@ -159,11 +198,11 @@ static const struct {
     ROW(cuStreamWaitEvent),
     ROW(cuStreamWriteValue64_v2),
     ROW(cuMemcpyDtoDAsync_v2),
+    ROW(cuMemcpyHtoDAsync_v2),
+    ROW(cuMemcpyDtoHAsync_v2),
     ROW(cuMemsetD8Async),
     ROW(cuMemsetD32Async),
 };
-
-static void* (*real_dlsym)(void*, const char*);
 
 // By the library's own name and folder, since the rest of its path may hold anything.
 static int is_deceived(const void* caller) {
