@@ -1,5 +1,5 @@
 // The unfused pair's second kernel: the fused kernel's own norm, on a sum that is already there.
-#include "fused/rms_norm.cuh"
+#include "psum_rms_norm/rms_norm.cuh"
 
 extern "C" __global__ void __launch_bounds__(THREADS)
     add_norm(const Packet* sums, const Vector<Residual>* residual, const Vector<Weight>* weight,

@@ -45,8 +45,8 @@ def test_stress(ranks):
 
 
 SET_COUNTERS = """
-#include <jax_ext/detail/team.cuh>
-#include "collectives/workspace_layout.h"
+#include <jax_ext/comm/team.cuh>
+#include <jax_ext/abi/workspace_layout.h>
 using namespace jax_ext::detail;
 
 __global__ void set_counters(const __grid_constant__ BasicTeam team, const unsigned* value) {
@@ -59,7 +59,7 @@ __global__ void set_counters(const __grid_constant__ BasicTeam team, const unsig
 
 
 def lower_set_counters(ranks):
-    @jax_ext.kernel(SET_COUNTERS, include_dirs=[jax_ext._compiler.headers.KERNELS])
+    @jax_ext.kernel(SET_COUNTERS)
     def set_counters(value):
         args = [jax_ext.Team(AXIS), value]
         return jax_ext.Launch(args=args, outputs=value, grid=_native.MAILBOX_BLOCKS, block=32)

@@ -2,7 +2,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "ffi/bindings/bindings.h"
-#include "ffi/kernels/collectives/workspace_layout.h"
+#include "ffi/include/jax_ext/abi/workspace_layout.h"
 #include "ffi/runtime/fault_reporter.h"
 #include "ffi/runtime/kernel_call.h"
 #include "ffi/runtime/nccl.h"
@@ -57,10 +57,10 @@ NB_MODULE(_native, module) {
   module.attr("EMPTY") = Bundle({{"execute", JaxExtEmptyExecute}});
   module.attr("CHECK_ON_CPU") = Bundle({{"execute", JaxExtCheckOnCpu}});
   module.attr("CHECK_ON_GPU") = Bundle({{"execute", JaxExtCheckOnGpu}});
-  module.attr("BAD_GROUP_SIZES") = int(detail::FaultNote::kBadGroupSizes);
-  module.attr("SLICE_OUT_OF_BOUNDS") = int(detail::FaultNote::kSliceOutOfBounds);
-  module.attr("OTHER_RECEIVE_SIZES") = int(detail::FaultNote::kOtherReceiveSizes);
-  module.attr("SLICES_OVERLAP") = int(detail::FaultNote::kSlicesOverlap);
+  module.attr("BAD_GROUP_SIZES") = int(detail::FaultMessage::kBadGroupSizes);
+  module.attr("SLICE_OUT_OF_BOUNDS") = int(detail::FaultMessage::kSliceOutOfBounds);
+  module.attr("OTHER_RECEIVE_SIZES") = int(detail::FaultMessage::kOtherReceiveSizes);
+  module.attr("SLICES_OVERLAP") = int(detail::FaultMessage::kSlicesOverlap);
   module.def("describe_fault", DescribeFault);
   module.def("faults", Faults);
   module.def("loaded_nccl_version", nccl::LoadedVersion);

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "ffi/core/parameters.h"
-#include "ffi/include/jax_ext/detail/team_layout.h"
+#include "ffi/include/jax_ext/abi/team_layout.h"
 
 namespace jax_ext {
 

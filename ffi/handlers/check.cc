@@ -1,5 +1,5 @@
-// Turns a fault that plain JAX code has found into an error. Its operand is a FaultNote's cause, or
-// 0, and is also its result.
+// Turns a fault that plain JAX code has found into an error. Its operand is a FaultMessage's cause,
+// or 0, and is also its result.
 #include <cstdio>
 
 #include "ffi/handlers/call.h"

@@ -1,6 +1,6 @@
 #include "ffi/runtime/connection.h"
 
-#include "ffi/kernels/collectives/workspace_layout.h"
+#include "ffi/include/jax_ext/abi/workspace_layout.h"
 
 namespace jax_ext {
 namespace {
@@ -92,7 +92,7 @@ void Connection::CreateDeviceComm(Variant variant) {
 
 void Connection::AddMetadata(Variant variant, Metadata metadata) {
   metadata.header.call = metadata.header.timeout_ns = 0;
-  metadata.header.fault_note = nullptr;
+  metadata.header.fault_message = nullptr;
   std::string_view bytes(reinterpret_cast<char*>(&metadata), offsetof(Metadata, hash));
   metadata.hash = std::hash<std::string_view>()(bytes);
   metadata_[variant] = metadata;

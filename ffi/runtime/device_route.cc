@@ -305,7 +305,7 @@ void DeviceRoute::Launch(const KernelCall& call, Buffers buffers, Capture* captu
   if (!metadata) Fail("it was launched without being initialized");
   metadata->header.call = fingerprint_;
   metadata->header.timeout_ns = Timeout().count() * 1e9;
-  metadata->header.fault_note = fault_note_;
+  metadata->header.fault_message = fault_note_;
   if (capture) *capture = {this, metadata->hash};
   launched_ = metadata;
   call.Launch(device_, buffers, stream, this);

@@ -71,7 +71,7 @@ class DeviceRoute final : private Peers {
   const int rank_, size_;
 
   // Graphs refer to these, so they outlast a connection.
-  detail::FaultNote* const fault_note_;
+  detail::FaultMessage* const fault_note_;
   std::deque<Memory> table_chunks_;
   PeerTables tables_;
   std::optional<Connection> connection_;

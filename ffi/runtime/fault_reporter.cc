@@ -9,7 +9,7 @@ namespace jax_ext {
 namespace {
 
 using namespace std::chrono_literals;
-using detail::FaultNote;
+using detail::FaultMessage;
 
 constexpr size_t kPageNotes = 4096;
 
@@ -25,26 +25,26 @@ struct Log {
 }  // namespace
 
 std::string DescribeFault(uint64_t fault) {
-  const int peer = int(unsigned(fault) >> FaultNote::kPeerShift) - 1;
+  const int peer = int(unsigned(fault) >> FaultMessage::kPeerShift) - 1;
   const std::string rank = peer < 0 ? "a rank" : Message("rank ", peer);
-  switch (fault % (1 << FaultNote::kPeerShift)) {
-    case FaultNote::kLateRank:
+  switch (fault % (1 << FaultMessage::kPeerShift)) {
+    case FaultMessage::kLateRank:
       return rank + " did not arrive within JAX_EXT_TIMEOUT_S";
-    case FaultNote::kOtherCall:
+    case FaultMessage::kOtherCall:
       return rank + " is in a different collective, or one of another shape";
-    case FaultNote::kFailedRank:
+    case FaultMessage::kFailedRank:
       return rank + " found a fault in its arguments; see its error";
-    case FaultNote::kLateMbarrier:
+    case FaultMessage::kLateMbarrier:
       return "Mbarrier::wait did not end within JAX_EXT_TIMEOUT_S; check the count of arrivals, "
              "the parity, and the bytes in arrive_expecting";
-    case FaultNote::kBadGroupSizes:
+    case FaultMessage::kBadGroupSizes:
       return "group_sizes has a negative entry, or adds up to more than the rows; clip it first";
-    case FaultNote::kSliceOutOfBounds:
+    case FaultMessage::kSliceOutOfBounds:
       return "a slice has a negative size, or lies outside operand or its receiver's output; "
              "correct input_offsets, send_sizes and output_offsets, or enlarge output";
-    case FaultNote::kOtherReceiveSizes:
+    case FaultMessage::kOtherReceiveSizes:
       return "recv_sizes differs from what the ranks send; pass the all_to_all of send_sizes";
-    case FaultNote::kSlicesOverlap:
+    case FaultMessage::kSlicesOverlap:
       return "two slices are sent to the same row of one output; correct output_offsets";
     default:
       return Message("it gave up with the unknown code ", unsigned(fault));
@@ -85,20 +85,21 @@ FaultReporter::~FaultReporter() {
   fault_log.reporters.erase(this);
 }
 
-FaultNote* FaultReporter::NewNote(std::optional<int> rank) {
+FaultMessage* FaultReporter::NewNote(std::optional<int> rank) {
   // Allocating can wait for the GPU, and that for Poll, so it has a lock of its own.
   std::lock_guard pages_lock(pages_mutex_);
   if (notes_ % kPageNotes == 0) {
-    pages_.emplace_back(&device_, Memory::kPinned, kPageNotes * sizeof(FaultNote),
+    pages_.emplace_back(&device_, Memory::kPinned, kPageNotes * sizeof(FaultMessage),
                         counters.fault_note_bytes);
   }
-  auto* note = new (pages_.back().data() + notes_++ % kPageNotes * sizeof(FaultNote)) FaultNote{};
+  auto* note =
+      new (pages_.back().data() + notes_++ % kPageNotes * sizeof(FaultMessage)) FaultMessage{};
   std::lock_guard lock(mutex_);
   writers_.emplace(note, Writer{rank});
   return note;
 }
 
-void FaultReporter::Remember(FaultNote* note, unsigned call, std::string_view name) {
+void FaultReporter::Remember(FaultMessage* note, unsigned call, std::string_view name) {
   std::lock_guard lock(mutex_);
   writers_.at(note).names.try_emplace(call, name);
 }
@@ -111,7 +112,7 @@ void FaultReporter::Poll() {
     if (hearsay) std::this_thread::sleep_for(10ms);  // For the rank's slower blocks.
     uint64_t fault = std::atomic_ref(note->fault);
     if (!(fault = fault ? fault : hearsay)) continue;
-    std::string line = Message("jax_ext kernel '", writer.names[fault >> FaultNote::kCallShift],
+    std::string line = Message("jax_ext kernel '", writer.names[fault >> FaultMessage::kCallShift],
                                "' on ", writer.rank ? Message("rank ", *writer.rank, ", ") : "",
                                "GPU ", device_.ordinal(), ": ", DescribeFault(fault));
     std::fprintf(stderr, "%s\n", line.c_str());

@@ -9,7 +9,7 @@
 
 namespace jax_ext {
 
-// The reason and the fix. `fault` is that of a FaultNote.
+// The reason and the fix. `fault` is that of a FaultMessage.
 std::string DescribeFault(uint64_t fault);
 
 // A line for each fault that this process's kernels have had. Each is also printed, once.
@@ -25,10 +25,10 @@ class FaultReporter {
   ~FaultReporter();
 
   // For one module, or with `rank` for one team. It lasts as long as this does.
-  detail::FaultNote* NewNote(std::optional<int> rank = std::nullopt);
+  detail::FaultMessage* NewNote(std::optional<int> rank = std::nullopt);
 
   // Before a kernel can write to `note`. `call` is that of its `Team`, or 0.
-  void Remember(detail::FaultNote* note, unsigned call, std::string_view name);
+  void Remember(detail::FaultMessage* note, unsigned call, std::string_view name);
 
  private:
   struct Writer {
@@ -44,7 +44,7 @@ class FaultReporter {
   std::deque<Memory> pages_;
   size_t notes_ = 0;
   std::mutex mutex_;
-  std::map<detail::FaultNote*, Writer> writers_;
+  std::map<detail::FaultMessage*, Writer> writers_;
   std::jthread thread_;
 };
 

@@ -10,7 +10,7 @@ namespace jax_ext {
 namespace {
 
 using cuda::driver;
-using detail::FaultNote;
+using detail::FaultMessage;
 
 enum Pattern : int64_t { kAllReduce, kReduceScatter, kAllGather, kAllToAll, kPermute };
 
@@ -103,9 +103,9 @@ void HostRoute::CompareCalls(uint64_t fingerprint, cuda::Stream stream) {
   nccl::Check(comm_, nccl::api().all_gather, calls + rank_, calls, sizeof fingerprint, kBytes,
               comm_, stream);
   int ranks = size_;
-  FaultNote* note = fault_note_;
-  uint64_t fault = fingerprint << FaultNote::kCallShift | FaultNote::kOtherCall;
-  uint64_t blame = 1 << FaultNote::kPeerShift;
+  FaultMessage* note = fault_note_;
+  uint64_t fault = fingerprint << FaultMessage::kCallShift | FaultMessage::kOtherCall;
+  uint64_t blame = 1 << FaultMessage::kPeerShift;
   void* parameters[] = {&calls, &ranks, &fingerprint, &note, &fault, &blame};
   compare_calls_.Launch({}, parameters, stream);
 }

@@ -29,7 +29,7 @@ class HostRoute {
   Device& device_;
   nccl::Comm comm_;
   const int rank_, size_;
-  detail::FaultNote* const fault_note_;
+  detail::FaultMessage* const fault_note_;
   const LoadedKernel& compare_calls_;
   Memory calls_;  // Each rank's fingerprint.
   std::optional<Memory> staging_;

@@ -7,14 +7,15 @@ namespace jax_ext {
 namespace {
 
 using cuda::driver;
-using detail::FaultNote;
+using detail::FaultMessage;
 using namespace std::chrono_literals;
 
 constexpr auto kGrace = 5s;
 
 }  // namespace
 
-Watchdog::Watchdog(Device& device, FaultNote& note, std::function<void(cuda::Stream)> end_context)
+Watchdog::Watchdog(Device& device, FaultMessage& note,
+                   std::function<void(cuda::Stream)> end_context)
     : device_(device),
       note_(note),
       end_context_(std::move(end_context)),
@@ -42,7 +43,7 @@ void Watchdog::Watch(cuda::Stream stream, unsigned call, const std::function<voi
     write(progress_->running, 0);
   };
   write(progress_->started, 1);
-  write(progress_->running, uint64_t(call) << FaultNote::kCallShift | FaultNote::kLateRank);
+  write(progress_->running, uint64_t(call) << FaultMessage::kCallShift | FaultMessage::kLateRank);
   enqueuing_ = true;
   try {
     enqueue();

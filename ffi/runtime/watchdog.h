@@ -13,7 +13,8 @@ namespace jax_ext {
 class Watchdog {
  public:
   // `end_context` launches a kernel that fails, which ends everything on the device.
-  Watchdog(Device& device, detail::FaultNote& note, std::function<void(cuda::Stream)> end_context);
+  Watchdog(Device& device, detail::FaultMessage& note,
+           std::function<void(cuda::Stream)> end_context);
   ~Watchdog();
 
   void set_timeout(Seconds timeout) { timeout_ = timeout; }
@@ -28,7 +29,7 @@ class Watchdog {
   void GiveUp(uint64_t fault);
 
   Device& device_;
-  detail::FaultNote& note_;
+  detail::FaultMessage& note_;
   const std::function<void(cuda::Stream)> end_context_;
   Memory progress_memory_;
   cuda::Stream side_stream_;

@@ -137,12 +137,12 @@ void XlaReplacesItsCommunicator() {
 }
 
 void AKernelThatGivesUpIsAnswered() {
-  using detail::FaultNote;
+  using detail::FaultMessage;
   Device device(0);
-  FaultNote *healthy = device.faults().NewNote(), *failing = device.faults().NewNote(2);
+  FaultMessage *healthy = device.faults().NewNote(), *failing = device.faults().NewNote(2);
   device.faults().Remember(failing, 7, "planted");
   std::atomic_ref(failing->fault) =
-      7ull << FaultNote::kCallShift | 2 << FaultNote::kPeerShift | FaultNote::kLateRank;
+      7ull << FaultMessage::kCallShift | 2 << FaultMessage::kPeerShift | FaultMessage::kLateRank;
   for (int waits = 0; !std::atomic_ref(failing->printed); ++waits) {
     CHECK(waits < 3000);
     std::this_thread::sleep_for(10ms);

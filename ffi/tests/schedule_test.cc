@@ -1,11 +1,10 @@
-#include "ffi/kernels/gemm/schedule.h"
-
 #include <random>
 #include <set>
 #include <tuple>
 #include <vector>
 
-#include "ffi/kernels/gemm/groups.h"
+#include "ffi/include/jax_ext/gemm/scheduler/groups.h"
+#include "ffi/include/jax_ext/gemm/scheduler/raster.h"
 #include "ffi/tests/check.h"
 
 using namespace jax_ext::gemm;
@@ -17,7 +16,7 @@ void EveryTileComesOnce() {
   auto up_to = [&](int most) { return int(random() % most) + 1; };
   for (int trial = 0; trial < 500; ++trial) {
     const int rows = up_to(20);
-    const BandedSchedule schedule{up_to(3), rows, up_to(20), up_to(rows)};
+    const RasterSchedule schedule{up_to(3), rows, up_to(20), up_to(rows)};
     std::set<std::tuple<int, int, int>> seen;
     for (int i = 0; i < schedule.count(); ++i) {
       auto [batch, row, column] = schedule[i];
@@ -43,7 +42,7 @@ void ARankFindsItsTilesInOrder() {
 }
 
 void AWaveIsASquare() {
-  const BandedSchedule schedule{1, 32, 32, 8};
+  const RasterSchedule schedule{1, 32, 32, 8};
   for (int wave = 0; wave < 16; ++wave) {
     std::set<int> rows, columns;
     for (int i = 64 * wave; i < 64 * (wave + 1); ++i) {
@@ -68,8 +67,8 @@ void SplitsCoverTheSteps() {
   }
 }
 
-// Checks that the tiles cover each row of a segment once in each column.
-void CheckCover(const StripSchedule& schedule, Segment whole, const std::vector<Segment>& tiles) {
+// Checks that the tiles cover each row of a span once in each column.
+void CheckCover(const StripSchedule& schedule, RowSpan whole, const std::vector<RowSpan>& tiles) {
   std::vector<int> visits(whole.rows * schedule.tiles_across);
   for (const auto [group, first_row, rows, column] : tiles) {
     const int first = first_row - whole.first_row;
@@ -85,8 +84,8 @@ void StripsCoverAGroup() {
   std::mt19937 random(0);
   for (int rows = 0; rows < 3000; rows += 1 + rows / 300) {
     const StripSchedule schedule{64 << random() % 3, 32 << random() % 2, int(random() % 5) + 1, 8};
-    const Segment group{7, int(random() % 1000), rows, 0};
-    std::vector<Segment> tiles;
+    const RowSpan group{7, int(random() % 1000), rows, 0};
+    std::vector<RowSpan> tiles;
     for (int i = 0; i < schedule.count(rows); ++i) tiles.push_back(schedule.work(group, i));
     CheckCover(schedule, group, tiles);
   }
@@ -98,7 +97,7 @@ void ALastWaveInPartsCoversTheRest() {
     const StripSchedule strips{256, 32, int(random() % 5) + 1, 8};
     const int whole_tiles = random() % (strips.count(rows) + 1);
     const DenseSchedule schedule{strips, rows, whole_tiles, int(random() % 4) + 1};
-    std::vector<Segment> tiles;
+    std::vector<RowSpan> tiles;
     for (int i = 0; schedule[i].rows != kFinished; ++i) tiles.push_back(schedule[i]);
     CheckCover(strips, {0, 0, rows, 0}, tiles);
   }

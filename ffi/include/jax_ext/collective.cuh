@@ -23,8 +23,8 @@
 #include <nccl_device/impl/ptr__funcs.h>
 // clang-format on
 
-#include "jax_ext/detail/shared.cuh"
-#include "jax_ext/detail/team.cuh"
+#include "jax_ext/comm/shared.cuh"
+#include "jax_ext/comm/team.cuh"
 
 namespace jax_ext {
 

@@ -2,8 +2,8 @@
 // may change. docs/kernels.md lists the names.
 #pragma once
 
-#include "jax_ext/detail/cluster.cuh"
-#include "jax_ext/detail/mbarrier.cuh"
-#include "jax_ext/detail/shared_memory.cuh"
-#include "jax_ext/detail/tma.cuh"
-#include "jax_ext/detail/wgmma.cuh"
+#include "jax_ext/sm90/cluster.cuh"
+#include "jax_ext/sm90/mbarrier.cuh"
+#include "jax_ext/sm90/shared_memory.cuh"
+#include "jax_ext/sm90/tma.cuh"
+#include "jax_ext/sm90/wgmma.cuh"

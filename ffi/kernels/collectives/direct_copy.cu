@@ -1,7 +1,7 @@
 // Data movement for large messages. Each rank writes its chunks straight into its peers' results.
-#include "exchange.cuh"
 #include "host_route.cuh"
-#include "jax_ext/detail/shared.cuh"
+#include "jax_ext/comm/exchange.cuh"
+#include "jax_ext/comm/shared.cuh"
 
 extern "C" __global__ void __launch_bounds__(THREADS)
     KERNEL(const __grid_constant__ BasicTeam team, const Packet* x, jax_ext::Shared<Packet> y,

@@ -1,8 +1,8 @@
 // Reductions of large messages. Each rank reads one chunk from every rank's buffer and reduces it.
 // With SHARES_RESULT it writes that back to all of them, in place, and otherwise to its own `y`.
-#include "exchange.cuh"
 #include "host_route.cuh"
-#include "jax_ext/detail/shared.cuh"
+#include "jax_ext/comm/exchange.cuh"
+#include "jax_ext/comm/shared.cuh"
 
 // `whole` counts the whole packets of a buffer.
 extern "C" __global__ void __launch_bounds__(THREADS)

@@ -1,7 +1,7 @@
 // The kernel that ffi/runtime/host_route.cc runs around NCCL's own.
 #pragma once
 
-#include "reduction.cuh"
+#include "jax_ext/comm/reduction.cuh"
 
 // Converts one row for each blockIdx.y. Narrow rows are `stride` apart, and wide ones are dense.
 extern "C" __global__ void jax_ext_convert(T* narrow_rows, Wide* wide_rows, size_t count,

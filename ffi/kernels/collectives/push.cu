@@ -1,6 +1,6 @@
 // Every built-in collective, for small messages.
 #include "host_route.cuh"
-#include "push.cuh"
+#include "jax_ext/comm/push.cuh"
 
 // Each block takes `block_packets` of every chunk. `whole` counts the whole packets of the larger
 // of x and y.

@@ -40,9 +40,9 @@ class Batch(NamedTuple):
 
 
 def batch_of(rows: int, row_packets: int, parts: int, warps: int) -> Batch:
-    segments = ceil_div(row_packets, _SEGMENT * parts)
-    row_warps = min(warps // rows, segments)
-    return Batch(rows, row_warps, ceil_div(segments, row_warps))
+    stripes = ceil_div(row_packets, _SEGMENT * parts)
+    row_warps = min(warps // rows, stripes)
+    return Batch(rows, row_warps, ceil_div(stripes, row_warps))
 
 
 class Choice(NamedTuple):
@@ -78,9 +78,9 @@ def choose(rows: int, row_packets: int, most_items: int, peers: Peers) -> Choice
 def _pushed(
     rows: int, row_packets: int, most_items: int, ranks: int, plain: Schedule
 ) -> Choice | None:
-    segments, at_once = ceil_div(row_packets, _SEGMENT), ceil_div(rows, plain.blocks)
-    parts = max(p for p in (1, 2, 4, 8) if p == 1 or p <= min(plain.blocks // rows, segments))
-    packets = at_once * row_packets if parts == 1 else ceil_div(segments, parts) * _SEGMENT
+    stripes, at_once = ceil_div(row_packets, _SEGMENT), ceil_div(rows, plain.blocks)
+    parts = max(p for p in (1, 2, 4, 8) if p == 1 or p <= min(plain.blocks // rows, stripes))
+    packets = at_once * row_packets if parts == 1 else ceil_div(stripes, parts) * _SEGMENT
     portion = ceil_div(packets, ranks) if plain.shares_result else packets
     blocks = ceil_div(rows, at_once) * parts
     push = push_in_blocks(plain.shares_result, ranks, blocks * portion, portion, _SEGMENT)
@@ -115,7 +115,7 @@ def run(
     arrays = [jnp.pad(a.reshape(-1, width), padding) for a in (x, residual, weight)]
     rows, row_packets = len(arrays[0]), arrays[0].shape[1] * x.dtype.itemsize // PACKET_BYTES
     choice = choose(rows, row_packets, _most_items(x, residual), peers)
-    results = _kernel("push_norm" if choice.schedule.pushes else "direct_norm")(
+    results = _kernel("push" if choice.schedule.pushes else "direct")(
         *arrays, peers=peers, choice=choice, width=width, eps=eps
     )
     return [y[:, :width].reshape(x.shape) for y in results[:2]]
@@ -123,7 +123,7 @@ def run(
 
 @functools.cache
 def _kernel(file: str) -> Callable[..., Results]:
-    return kernel(KERNELS / "fused" / f"{file}.cu", name="jax_ext_psum_rms_norm")(_describe)
+    return kernel(KERNELS / f"psum_rms_norm/{file}.cu", name="jax_ext_psum_rms_norm")(_describe)
 
 
 def norm_problem(rows: int, width: int, eps: float) -> np.ndarray:

@@ -27,7 +27,7 @@ from jax_ext._ops.products.operands import (
 )
 from jax_ext._ops.rules import Results
 
-# A band ends with a fence that waits for the link, so a block should have this much to send first.
+# A K chunk ends with a fence that waits for the link, so a block should have this much to send first.
 _BAND_BYTES_A_BLOCK = 24 << 10
 _MOST_BANDS = 8
 # The kernels count one rank's packets in 32 bits.
@@ -93,7 +93,7 @@ def _constants(x: Buffer, w: Buffer, problem: Problem, tiling: Tiling) -> dict[s
     return dense_constants(x, w, x, problem, tiling) | {"B_READ_ONCE": False}
 
 
-@kernel(KERNELS / "fused" / "gather_matmul.cu", name="jax_ext_all_gather_matmul")
+@kernel(KERNELS / "collective_matmul/gather.cu", name="jax_ext_all_gather_matmul")
 def _launch_gather(
     x: Buffer, w: Buffer, *, peers: Peers, problem: Problem, tiling: Tiling, keep_rows: bool
 ) -> Launch:
@@ -102,18 +102,18 @@ def _launch_gather(
     y = Buffer((ranks, problem.m, aligned(problem.n, x.dtype)), x.dtype)
     clusters, (load_x, load_w) = tiling.clusters(problem, multiprocessors), tiling.loads(problem)
 
-    # A shard has few rows of tiles, so a last band that is much lower than the rest would count.
+    # A shard has few rows of tiles, so a last raster group much lower than the rest would count.
     rows, _ = tiling.cluster_tiles(problem)
-    band = ceil_div(rows, round(rows / tiling.band(problem, multiprocessors)))
+    raster_rows = ceil_div(rows, round(rows / tiling.raster_rows(problem, multiprocessors)))
     steps = ceil_div(problem.k, PANEL)
-    bands = x.nbytes // (clusters * tiling.cluster_size * _BAND_BYTES_A_BLOCK)
-    band_steps = ceil_div(steps, min(max(bands, 1), _MOST_BANDS))
+    k_chunks = x.nbytes // (clusters * tiling.cluster_size * _BAND_BYTES_A_BLOCK)
+    chunk_steps = ceil_div(steps, min(max(k_chunks, 1), _MOST_BANDS))
     fields = int_struct(
-        **tile_fields(problem, tiling, band),
+        **tile_fields(problem, tiling, raster_rows),
         shard_rows=problem.m,
         row_packets=x.nbytes // problem.m // PACKET_BYTES,
-        bands=ceil_div(steps, band_steps),
-        band_steps=band_steps,
+        k_chunks=ceil_div(steps, chunk_steps),
+        chunk_steps=chunk_steps,
     )
     maps = [
         *(operand_map(rows, load_x.box_rows) for rows in (x, gathered)),
@@ -130,7 +130,7 @@ def _launch_gather(
     )
 
 
-@kernel(KERNELS / "fused" / "matmul_scatter.cu", name="jax_ext_matmul_psum_scatter")
+@kernel(KERNELS / "collective_matmul/scatter.cu", name="jax_ext_matmul_psum_scatter")
 def _launch_scatter(
     x: Buffer, w: Buffer, *, peers: Peers, problem: Problem, tiling: Tiling
 ) -> Launch:
@@ -141,7 +141,7 @@ def _launch_scatter(
 
     rows = ranks * tiling.cluster_tiles(problem)[0]
     stacked = problem._replace(m=rows * tiling.m * tiling.cluster_m, batches=1)
-    tiles = tile_fields(problem, tiling, tiling.band(stacked, multiprocessors))
+    tiles = tile_fields(problem, tiling, tiling.raster_rows(stacked, multiprocessors))
     fields = int_struct(
         **tiles | {"batches": 1, "rows": rows},
         shard_rows=problem.m,

@@ -46,12 +46,12 @@ def fetch(source: jax.Array, *slices: jax.Array, peers: Peers, rows: int) -> jax
     return _fetch(source, jnp.stack(slices), peers=peers, rows=rows)
 
 
-@kernel(KERNELS / "fused" / "ragged_send.cu", name="jax_ext_ragged_all_to_all")
+@kernel(KERNELS / "ragged_all_to_all/send.cu", name="jax_ext_ragged_all_to_all")
 def _send(operand: Buffer, output: Buffer, slices: Buffer, *, peers: Peers) -> Launch:
     return _launch([operand, Shared(output)], operand, output, slices, peers, output)
 
 
-@kernel(KERNELS / "fused" / "ragged_fetch.cu", name="jax_ext_ragged_all_to_all_transpose")
+@kernel(KERNELS / "ragged_all_to_all/fetch.cu", name="jax_ext_ragged_all_to_all_transpose")
 def _fetch(source: Buffer, slices: Buffer, *, peers: Peers, rows: int) -> Launch:
     result = Buffer((rows, *source.shape[1:]), source.dtype)
     return _launch([Shared(source), result], result, source, slices, peers, result, T=source.dtype)

@@ -73,7 +73,7 @@ def multiply(
     return padded[:, :columns]
 
 
-@kernel(KERNELS / "fp8_matmul.cu", name="jax_ext_fp8_matmul")
+@kernel(KERNELS / "fp8/matmul.cu", name="jax_ext_fp8_matmul")
 def _launch(
     x: Buffer,
     x_scales: Buffer,

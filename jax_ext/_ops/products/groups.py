@@ -137,7 +137,7 @@ def segment_count(table: Buffer) -> int:
     return table.shape[0] - 1
 
 
-@kernel(KERNELS / "group_table.cu", name="jax_ext_group_table")
+@kernel(KERNELS / "groups/table.cu", name="jax_ext_group_table")
 def make_table(
     groups: Sequence[Buffer],
     *,

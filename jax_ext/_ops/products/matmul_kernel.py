@@ -68,14 +68,14 @@ def multiply(
     return padded[..., : problem.n].reshape(form.result_shape(a.shape, b.shape))
 
 
-def tile_fields(problem: Problem, tiling: Tiling, band: int) -> dict[str, int]:
+def tile_fields(problem: Problem, tiling: Tiling, raster_rows: int) -> dict[str, int]:
     """The `DenseTiles` of ffi/kernels/gemm/dense.cuh."""
     rows, columns = tiling.cluster_tiles(problem)
     return {
         "batches": problem.batches,
         "rows": rows,
         "columns": columns,
-        "band": band,
+        "raster_rows": raster_rows,
         "steps": ceil_div(problem.k, PANEL),
         "last_row": last_corner(problem.m, tiling.m, problem.transpose_a),
         "last_column": last_corner(problem.n, tiling.n),
@@ -98,7 +98,7 @@ def dense_constants(
     }
 
 
-@kernel(KERNELS / "matmul.cu", name="jax_ext_matmul")
+@kernel(KERNELS / "matmul/matmul.cu", name="jax_ext_matmul")
 def _launch(
     a: Buffer, b: Buffer, *, dtype: DType, problem: Problem, tiling: Tiling, multiprocessors: int
 ) -> Launch:
@@ -106,7 +106,7 @@ def _launch(
     load_a, load_b = tiling.loads(problem)
     # The kernel's `Problem`.
     fields = int_struct(
-        **tile_fields(problem, tiling, tiling.band(problem, multiprocessors)),
+        **tile_fields(problem, tiling, tiling.raster_rows(problem, multiprocessors)),
         summed_batches=problem.summed_batches,
         a_batched=a.ndim == 3,
         b_batched=b.ndim == 3,

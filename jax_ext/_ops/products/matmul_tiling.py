@@ -150,7 +150,7 @@ class Tiling(NamedTuple):
             return self.tile_count(problem)
         return ceil_div(self.tile_count(problem), self.waves(problem, multiprocessors))
 
-    def band(self, problem: Problem, multiprocessors: int) -> int:
+    def raster_rows(self, problem: Problem, multiprocessors: int) -> int:
         """The rows of tiles that make one wave a square of the result."""
         aspect = (self.n * self.cluster_n) / (self.m * self.cluster_m)
         rows = round(math.sqrt(self.clusters(problem, multiprocessors) * aspect))

@@ -55,7 +55,7 @@ def multiply(
     return padded[..., :n]
 
 
-@kernel(KERNELS / "ragged_outer.cu", name="jax_ext_ragged_outer")
+@kernel(KERNELS / "ragged_dot/weight_gradient.cu", name="jax_ext_ragged_outer")
 def _launch(
     a: Buffer, b: Buffer, table: Buffer, *, dtype: DType, problem: Problem, tiling: Tiling
 ) -> Launch:
@@ -66,10 +66,10 @@ def _launch(
         batches=1,
         rows=rows,
         columns=columns,
-        band=tiling.band(problem, multiprocessor_count()),
+        raster_rows=tiling.raster_rows(problem, multiprocessor_count()),
         last_row=last_corner(problem.m, tiling.m),
         last_column=last_corner(problem.n, tiling.n),
-        segments=segment_count(table),
+        spans=segment_count(table),
     )
     maps = [operand_map(a, load_a.box_rows), operand_map(b, load_b.box_rows), result_map(out)]
     clusters = min(tiling.tile_count(problem), tiling.resident_clusters(multiprocessor_count()))

@@ -146,6 +146,6 @@ def _describe(
 
 # Two names, so that a profile tells the operations apart.
 _launch, _launch_gated = (
-    kernel(KERNELS / "ragged_dot.cu", name=name, options=[f"-DENTRY={name}"])(_describe)
+    kernel(KERNELS / "ragged_dot/ragged_dot.cu", name=name, options=[f"-DENTRY={name}"])(_describe)
     for name in ["jax_ext_ragged_dot", "jax_ext_gated_matmul"]
 )

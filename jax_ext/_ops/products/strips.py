@@ -12,7 +12,7 @@ from jax_ext._ops.products.operands import ceil_div
 
 # Strips that run together, so that they share weights in L2. Dense tiles come in square waves.
 # Grouped ones differ in length and drift apart, so those that share rows must start closer in time.
-_DENSE_BAND, _GROUPED_BAND = 8, 5
+_DENSE_RASTER_ROWS, _GROUPED_RASTER_ROWS = 8, 5
 _MOST_PARTS = 4  # Narrower pieces of a tile only wait for its weights.
 
 
@@ -62,16 +62,16 @@ class Strips(NamedTuple):
             "tile_rows": self.tile_rows,
             "granule": self.granule,
             "tiles_across": self.tiles_across,
-            "band": _GROUPED_BAND if self.held else _DENSE_BAND,
+            "raster_rows": _GROUPED_RASTER_ROWS if self.held else _DENSE_RASTER_ROWS,
             "rows": self.rows,
             "whole_tiles": self._most_strips * self.tiles_across - self._last_wave,
             "last_parts": self._last_parts,
-            "segments": segment_count(table),
+            "spans": segment_count(table),
         }
 
     @property
     def _most_strips(self) -> int:
-        """Each boundary between segments may add one."""
+        """Each boundary between spans may add one."""
         boundaries = self.held + 1 if self.held else 0
         return min(ceil_div(self.rows, self.tile_rows) + boundaries, self.rows)
 

@@ -1,0 +1,259 @@
+// The main loop of every matrix product: one thread loads operands into a pipeline of stages, and
+// each consumer warpgroup multiplies 64 rows. It knows nothing of where tiles come from or go.
+//
+// A Config has: In, kTileM, kTileN, kStages, kMajorA, kMajorB, kEvictA, kEvictB, and the
+// cluster's extent in tiles, kClusterM and kClusterN.
+#pragma once
+
+#include "jax_ext/gemm/scheduler/raster.h"
+#include "jax_ext/hopper.cuh"
+
+// For lambdas that run while a wgmma is in flight. A real call there makes ptxas serialise them
+// all.
+#define JAX_EXT_INLINE __attribute__((always_inline))
+
+namespace jax_ext::gemm {
+
+// Operands lie in panels of 64 x 64 elements, whose rows are the 128 bytes of the widest swizzle.
+// wgmma reads a panel either way round, so a transpose costs nothing.
+constexpr int kPanel = 64;
+constexpr int kRowBytes = 128;
+constexpr int kPanelBytes = kPanel * kRowBytes;
+constexpr int kSlices = 4;  // Of a row, each contracted by one instruction.
+
+// A tile's place in an operand of shape (batch, MN, K) or (batch, K, MN). With S blocks sharing
+// the tile, the map's box is (1, tile / S, 64) or (1, 64 / S, 64).
+struct Operand {
+  const TensorMap& map;
+  int batch, mn, k;
+};
+
+// A block's place in its cluster. The blocks of a row share A's tile, and those of a column B's.
+template <typename Config>
+struct ClusterCoord {
+  static constexpr int kRows = Config::kClusterM, kColumns = Config::kClusterN;
+
+  __device__ __forceinline__ explicit ClusterCoord(unsigned rank = cluster_rank())
+      : row(rank % kRows), column(rank / kRows % kColumns) {}
+
+  __device__ __forceinline__ uint16_t column_mask() const {
+    return ((1 << kRows) - 1) << column * kRows;
+  }
+  __device__ __forceinline__ uint16_t row_mask() const {
+    return ((1 << kRows * kColumns) - 1) / ((1 << kRows) - 1) << row;
+  }
+
+  // This block's part of a cluster's tile, in elements. TMA is several times slower outside an
+  // array, so a tile at the edge moves inwards, and repeats some of its neighbour's results.
+  __device__ __forceinline__ Tile corner(Tile tile, int last_row, int last_column) const {
+    return {tile.batch, min((tile.row * kRows + row) * Config::kTileM, last_row),
+            min((tile.column * kColumns + column) * Config::kTileN, last_column)};
+  }
+
+  int row, column;
+};
+
+template <typename Config>
+struct Pipeline {
+  static constexpr int kConsumers = Config::kTileM / kPanel;
+  // The blocks that load for each other, this one included.
+  static constexpr int kPartners = Config::kClusterM + Config::kClusterN - 1;
+
+  struct alignas(1024) Stage {
+    unsigned char a[Config::kTileM / kPanel][kPanelBytes];
+    unsigned char b[(Config::kTileN + kPanel - 1) / kPanel][kPanelBytes];
+  };
+
+  struct Barriers {
+    Mbarrier loaded[Config::kStages], consumed[Config::kStages];
+
+    // A stage is free when every partner's consumer warps have left it, because a multicast
+    // overwrites it in all of them.
+    __device__ void init(int stage) {
+      loaded[stage].init(1);
+      consumed[stage].init(4 * kConsumers * kPartners);
+    }
+  };
+
+  __device__ __forceinline__ void advance() {
+    if (++stage == Config::kStages) stage = 0, parity ^= 1;
+  }
+
+  Stage* stages;
+  Barriers& barriers;
+  int stage = 0;
+  uint32_t parity = 0;
+};
+
+// Loads one box for the `kSharers` blocks whose bits are in `sharers`.
+template <int kSharers, Evict kEvict, typename... Index>
+__device__ __forceinline__ void load_for(uint16_t sharers, void* to, const TensorMap& map,
+                                         Mbarrier& loaded, Index... index) {
+  if constexpr (kSharers > 1) {
+    tma_load_multicast<kEvict>(to, map, loaded, sharers, index...);
+  } else {
+    tma_load<kEvict>(to, map, loaded, index...);
+  }
+}
+
+// Used by one thread of each block. Blocks of a cluster must load the same number of steps.
+template <typename Config>
+class Producer {
+ public:
+  __device__ explicit Producer(Pipeline<Config> pipeline) : pipeline_(pipeline) {}
+
+  // Waits until the next stage is free, and says which it is. A new barrier counts the phase
+  // before its first as ended, so the first lap does not wait.
+  __device__ __forceinline__ int await_stage() {
+    pipeline_.barriers.consumed[pipeline_.stage].wait(pipeline_.parity ^ 1);
+    return pipeline_.stage;
+  }
+
+  // `fill(stage, barrier)` starts this block's share of the copies, which together bring `bytes`.
+  template <typename Fill>
+  __device__ __forceinline__ void fill_step(int bytes, Fill fill) {
+    const int stage = await_stage();
+    pipeline_.barriers.loaded[stage].arrive_expecting(bytes);
+    fill(pipeline_.stages[stage], pipeline_.barriers.loaded[stage]);
+    pipeline_.advance();
+  }
+
+  // Loads both tiles. `bytes` is less than a stage if a box was cut down to a short operand.
+  __device__ __forceinline__ void load_step(int bytes, Operand a, Operand b) {
+    fill_step(bytes, [&](auto& stage, Mbarrier& loaded) {
+      load<Config::kMajorA, Config::kTileM, Config::kClusterN, Config::kEvictA>(
+          stage.a[0], a, loaded, coord_.column, coord_.row_mask());
+      load<Config::kMajorB, Config::kTileN, Config::kClusterM, Config::kEvictB>(
+          stage.b[0], b, loaded, coord_.row, coord_.column_mask());
+    });
+  }
+
+  // In a cluster of several rows and columns, only the last step may be empty. With no load to wait
+  // for, this block's release could count for a partner's lap that a third block has yet to leave.
+  __device__ __forceinline__ void skip_step() {
+    fill_step(0, [](auto&, Mbarrier&) {});
+  }
+
+  // Keeps the block alive until the other blocks' consumers have stopped signalling it.
+  __device__ void drain() {
+    if constexpr (Pipeline<Config>::kPartners > 1) {
+      for (int i = 0; i < Config::kStages; ++i, pipeline_.advance()) await_stage();
+    }
+  }
+
+ private:
+  // Each of the `kSharers` blocks that need a tile loads one share of its rows for them all.
+  template <Major kMajor, int kExtent, int kSharers, Evict kEvict>
+  static __device__ __forceinline__ void load(unsigned char* tile, Operand at, Mbarrier& loaded,
+                                              int share, uint16_t sharers) {
+    auto copy = [&](unsigned char* to, int row, int column) {
+      load_for<kSharers, kEvict>(sharers, to, at.map, loaded, at.batch, row, column);
+    };
+    if constexpr (kMajor == Major::kK) {
+      const int first = share * (kExtent / kSharers);
+      copy(tile + first * kRowBytes, at.mn + first, at.k);
+    } else {
+      const int first = share * (kPanel / kSharers);
+#pragma unroll
+      for (int mn = 0; mn < kExtent; mn += kPanel) {
+        copy(tile + (mn + first) * kRowBytes, at.k + first, at.mn + mn);
+      }
+    }
+  }
+
+  Pipeline<Config> pipeline_;
+  ClusterCoord<Config> coord_;
+};
+
+// Used by all threads of a consumer warpgroup.
+template <typename Config>
+class Consumer {
+ public:
+  using Stage = typename Pipeline<Config>::Stage;
+
+  __device__ Consumer(Pipeline<Config> pipeline, int warpgroup)
+      : pipeline_(pipeline), warpgroup_(warpgroup) {}
+
+  // Waits until the next stage is loaded, and says which it is.
+  __device__ __forceinline__ int await_stage() {
+    pipeline_.barriers.loaded[pipeline_.stage].wait(pipeline_.parity);
+    return pipeline_.stage;
+  }
+
+  // Gives back the stage that `await_stage` named, and moves on.
+  __device__ __forceinline__ void leave_stage() {
+    release(pipeline_.stage);
+    pipeline_.advance();
+  }
+
+  // Starts the product of this warpgroup's rows with kN columns, over the first kCount slices.
+  // Only a K-major B may start at a `first_column`, which is a multiple of 8.
+  template <int kCount = kSlices, int kN>
+  __device__ __forceinline__ void start_mma(Accumulator<kN>& sum, const Stage& stage,
+                                            bool accumulate, int first_column = 0) const {
+    const WgmmaTile<Config::kMajorA> a(stage.a[warpgroup_], kPanelBytes);
+    const WgmmaTile<Config::kMajorB> b(stage.b[0] + first_column * kRowBytes, kPanelBytes);
+    wgmma_fence(sum);
+#pragma unroll
+    for (int slice = 0; slice < kCount; ++slice) {
+      wgmma<typename Config::In>(sum, a.advanced(slice), b.advanced(slice),
+                                 accumulate || slice > 0);
+    }
+    wgmma_commit();
+  }
+
+  // Sets `sum` to the product over the next `steps` stages, at least one. `start(stage, step)`
+  // calls `start_mma` once. `epilogue_step(0)` to `epilogue_step(kEpilogueSteps - 1)` run `gap`
+  // steps apart, while those keep the tensor cores busy; unless `kUnroll`, from one copy of its
+  // code.
+  template <int kEpilogueSteps, bool kUnroll = true, int kN, typename Start, typename EpilogueStep>
+  __device__ __forceinline__ void multiply(Accumulator<kN>& sum, int steps, Start start,
+                                           EpilogueStep epilogue_step, int gap = 1) {
+    int newest;
+    auto start_step = [&](int step) JAX_EXT_INLINE {
+      newest = await_stage();
+      start(pipeline_.stages[newest], step);
+      pipeline_.advance();
+    };
+    // The new step is queued before the previous one is awaited, so the tensor cores never drain.
+    auto next_step = [&](int step) JAX_EXT_INLINE {
+      __builtin_assume(step > 0);
+      const int previous = newest;
+      start_step(step);
+      wgmma_wait<1>(sum);
+      release(previous);
+    };
+
+    start_step(0);
+#pragma unroll(kUnroll ? 8 : 1)
+    for (int i = 0; i < kEpilogueSteps; ++i) {
+#pragma unroll 1
+      for (int later = 1; i > 0 && later <= gap && (i - 1) * gap + later < steps; ++later) {
+        next_step((i - 1) * gap + later);
+      }
+      epilogue_step(i);
+    }
+#pragma unroll 1
+    for (int step = kEpilogueSteps > 1 ? (kEpilogueSteps - 1) * gap + 1 : 1; step < steps; ++step)
+      next_step(step);
+    wgmma_wait<0>(sum);
+    release(newest);
+  }
+
+ private:
+  __device__ __forceinline__ void release(int stage) {
+    const int lane = threadIdx.x % 32;
+    if constexpr (Pipeline<Config>::kPartners > 1) {
+      const ClusterCoord<Config> coord;
+      const uint32_t partners = coord.row_mask() | coord.column_mask();
+      if (partners >> lane & 1) pipeline_.barriers.consumed[stage].arrive_at(lane);
+    } else {
+      if (lane == 0) pipeline_.barriers.consumed[stage].arrive();
+    }
+  }
+
+  Pipeline<Config> pipeline_;
+  int warpgroup_;
+};
+
+}  // namespace jax_ext::gemm
