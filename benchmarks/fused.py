@@ -20,9 +20,13 @@ from thread_timing import NCCL_SUM, Timer, Times, allocate_for_each_way, announc
 
 import jax_ext
 from jax_ext._compiler.headers import KERNELS
-from jax_ext._launch import Builtin
-from jax_ext._ops.fused import norm_kernel, product_kernels
-from jax_ext._ops.products import matmul_kernel, matmul_tiling
+from jax_ext._gemm.config import Problem
+from jax_ext._gemm.dense import DenseParams
+from jax_ext._gemm.search import choose_tiling
+from jax_ext._kernel.launch import Builtin
+from jax_ext._ops.collective_matmul import launch
+from jax_ext._ops.matmul.launch import multiply
+from jax_ext._ops.psum_rms_norm.launch import norm_constants, norm_problem, row_split
 
 ROWS, HIDDEN, WIDTH = 1024, 8192, 28672  # Llama-3-70B's MLP, with these rows on each rank.
 NORM_ROWS = (1, 32, 128)
@@ -94,10 +98,10 @@ def collective(way: str, ours: Any, name: str, x: int, y: int, count: int, rank:
 
 
 def plain_products(m: int, n: int, k: int, budget: int) -> list[Any]:
-    problem, form = matmul_tiling.Problem(m, n, k), matmul_kernel.Form(False, False, False, BF16)
-    tilings = {module.choose_tiling(problem, budget) for module in (matmul_tiling, product_kernels)}
-    multiply = functools.partial(matmul_kernel.multiply, form=form, multiprocessors=budget)
-    return [lower(functools.partial(multiply, tiling=t), 1, (m, k), (k, n)) for t in tilings]
+    problem, form = Problem(m, n, k), DenseParams(False, False, False, BF16)
+    tilings = {choose(problem, budget) for choose in (choose_tiling, launch.choose_resident_tiling)}
+    plain = functools.partial(multiply, params=form, multiprocessors=budget)
+    return [lower(functools.partial(plain, tiling=t), 1, (m, k), (k, n)) for t in tilings]
 
 
 PRODUCT_TARGETS = [Target("fused", "pair", 1.0), Target("fused", "product", 1.12)]
@@ -148,15 +152,15 @@ def add_norm(
     x: jax_ext.Buffer, *others: jax_ext.Buffer, at_once: int, parts: int, threads: int, budget: int
 ) -> jax_ext.Launch:
     (rows, width), results = x.shape, [jax_ext.Buffer(x.shape, BF16) for _ in range(2)]
-    batch = norm_kernel.batch_of(at_once, width // 8, parts, threads // 32)
+    batch = row_split(at_once, width // 8, parts, threads // 32)
     return Builtin(
         method="the norm alone",
-        args=[x, *others, *results, norm_kernel.norm_problem(rows, width, 1e-6)],
+        args=[x, *others, *results, norm_problem(rows, width, 1e-6)],
         outputs=results,
         grid=min(rows // at_once * parts, budget),
         block=threads,
         cluster=parts,
-        constants={**norm_kernel.norm_constants(x, x, x, batch, parts), "THREADS": threads},
+        constants={**norm_constants(x, x, x, batch, parts), "THREADS": threads},
         starts_early=True,
     )
 

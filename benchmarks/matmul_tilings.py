@@ -7,8 +7,9 @@ import numpy as np
 import timing
 
 import jax_ext
-from jax_ext._ops.products.matmul_kernel import Form, multiply
-from jax_ext._ops.products.matmul_tiling import candidates, estimated_microseconds
+from jax_ext._gemm.dense import DenseParams
+from jax_ext._gemm.search import candidates, estimated_microseconds
+from jax_ext._ops.matmul.launch import multiply
 
 
 def main() -> None:
@@ -17,7 +18,7 @@ def main() -> None:
     parser.add_argument("--most", type=int, default=12, help="tilings to time for each shape")
     options = parser.parse_args()
     timing.start()
-    form = Form(False, False, False, np.dtype("bfloat16"))
+    form = DenseParams(False, False, False, np.dtype("bfloat16"))
     for shape in options.shapes:
         m, n, k = map(int, shape.split("x"))
         problem = form.problem((m, k), (k, n))
@@ -27,7 +28,7 @@ def main() -> None:
         }
         sets = timing.random_inputs([(m, k), (k, n)], "bfloat16")
         for tiling in sorted(estimates, key=estimates.__getitem__)[: options.most]:
-            program = timing.over_sets(functools.partial(multiply, form=form, tiling=tiling))
+            program = timing.over_sets(functools.partial(multiply, params=form, tiling=tiling))
             (measured,) = timing.device_microseconds({"ours": program}, sets, rounds=1).values()
             print(f"{shape} {tiling}: {measured:.1f} us, estimated {estimates[tiling]:.1f}")
 

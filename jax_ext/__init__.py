@@ -1,25 +1,30 @@
 """CUDA kernels as JAX primitives, and fast operations built on them."""
 
-from jax_ext import _built, _compiling, fp8, symmetric  # noqa: F401
-from jax_ext._buffer import Buffer
-from jax_ext._collective import Shared, Team
+# The first stops an import that cannot work, and the second hooks JAX's compiler.
+from jax_ext._base import built as _built  # noqa: F401, I001
+from jax_ext._kernel import compiling as _compiling  # noqa: F401
+
+from jax_ext import fp8, symmetric
+from jax_ext._base.devices import multiprocessor_count
 from jax_ext._compiler import CompileError
-from jax_ext._device import multiprocessor_count
-from jax_ext._explain import explain
-from jax_ext._kernel import kernel
-from jax_ext._launch import Launch
-from jax_ext._numpy import from_numpy, host_empty, to_numpy
+from jax_ext._dispatch.explain import explain
+from jax_ext._dispatch.team import Team
+from jax_ext._kernel.buffer import Buffer
+from jax_ext._kernel.decorator import kernel
+from jax_ext._kernel.launch import Launch
+from jax_ext._kernel.shared import Shared
+from jax_ext._kernel.tensor_map import TensorMap
+from jax_ext._memory.host import from_numpy, host_empty, to_numpy
+from jax_ext._memory.runtime import Runtime, memory_stats
+from jax_ext._ops.collective_matmul.api import all_gather_matmul, matmul_psum_scatter
 from jax_ext._ops.collectives.exchange import all_gather, all_to_all, ppermute, psum_scatter
 from jax_ext._ops.collectives.reduce import pmax, pmean, pmin, psum
 from jax_ext._ops.collectives.tuning import collective_tuning
-from jax_ext._ops.fused.norm import psum_rms_norm
-from jax_ext._ops.fused.products import all_gather_matmul, matmul_psum_scatter
-from jax_ext._ops.fused.ragged import ragged_all_to_all
-from jax_ext._ops.products.gated import gated_matmul
-from jax_ext._ops.products.matmul import matmul
-from jax_ext._ops.products.ragged import ragged_dot
-from jax_ext._runtime import Runtime, memory_stats
-from jax_ext._tensor_map import TensorMap
+from jax_ext._ops.gated_matmul.api import gated_matmul
+from jax_ext._ops.matmul.api import matmul
+from jax_ext._ops.psum_rms_norm.api import psum_rms_norm
+from jax_ext._ops.ragged_all_to_all.api import ragged_all_to_all
+from jax_ext._ops.ragged_dot.api import ragged_dot
 
 __all__ = [
     "Buffer",

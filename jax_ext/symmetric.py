@@ -1,5 +1,5 @@
 """Arrays that other devices can reach from one step to the next. See docs/memory.md."""
 
-from jax_ext._symmetric.arrays import empty, put, zeros
+from jax_ext._memory.symmetric import empty, put, zeros
 
 __all__ = ["empty", "put", "zeros"]

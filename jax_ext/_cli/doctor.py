@@ -11,9 +11,12 @@ from unittest.mock import patch
 import jax
 import jaxlib.version
 
-from jax_ext import _collective, _device, _native, _views
+from jax_ext import _native
+from jax_ext._base.devices import HOPPER
 from jax_ext._cli import libraries, nccl_probe
 from jax_ext._compiler import CompileError, Source, cache, headers, nccl_header_version
+from jax_ext._dispatch import topology
+from jax_ext._memory import views
 
 _INSTALL = "install jax_ext's cuda13 extra: pip install '.[cuda13]' in its source folder"
 _INSTALL_DRIVER = "install NVIDIA's driver 580 or later; start a container with --gpus all"
@@ -105,9 +108,9 @@ def _no_gpu(reason: str, driver: Finding) -> Finding:
 
 def _gpu(device: Any) -> Finding:
     capability = device.compute_capability.replace(".", "")
-    topic = f"GPU {_views.ordinal(device)}"
+    topic = f"GPU {views.ordinal(device)}"
     text = f"{device.device_kind}, sm_{capability}, {device.core_count} multiprocessors"
-    if int(capability) == _device.HOPPER:
+    if int(capability) == HOPPER:
         return Finding(topic, text)
     return Finding(topic, text, "MISSING", "use a Hopper GPU (sm_90); here operations use jax.lax")
 
@@ -129,7 +132,7 @@ def _compiler() -> Iterator[Finding]:
             tempfile.TemporaryDirectory() as empty,
             patch.dict(os.environ, JAX_EXT_CACHE_DIR=empty),
         ):
-            Source("empty", text, "empty.cu").build(_device.HOPPER, "#define JAX_EXT_TIMEOUT_S 1\n")
+            Source("empty", text, "empty.cu").build(HOPPER, "#define JAX_EXT_TIMEOUT_S 1\n")
     except CompileError as error:
         yield Finding("compile", " ".join(str(error).splitlines()[:2]), "MISSING", _INSTALL)
     else:
@@ -154,8 +157,8 @@ def _nccl(gpus: list[Any]) -> Iterator[Finding]:
     except OSError as error:
         yield Finding("NCCL", str(error), "MISSING", _INSTALL)
     else:
-        if not (reason := _collective.why_no_device_api(1)):
-            yield Finding("NCCL", f"{nccl}, headers {_collective._dotted(nccl_header_version())}")
+        if not (reason := topology.why_no_device_api(1)):
+            yield Finding("NCCL", f"{nccl}, headers {topology._dotted(nccl_header_version())}")
             if gpus:
                 yield from _nccl_support(nccl.path, gpus[: _native.MAX_RANKS])
                 return
@@ -168,7 +171,7 @@ def _nccl(gpus: list[Any]) -> Iterator[Finding]:
 
 
 def _nccl_support(library: str, gpus: list[Any]) -> Iterator[Finding]:
-    ordinals, alone = [_views.ordinal(gpu) for gpu in gpus], len(gpus) == 1
+    ordinals, alone = [views.ordinal(gpu) for gpu in gpus], len(gpus) == 1
     ranks = "2 ranks on the one GPU" if alone else f"{len(gpus)} GPUs"
     if_absent: Status = "note" if alone else "MISSING"  # One GPU needs no collectives.
     if any(map(libraries.is_exclusive, gpus)):  # This process has them, so the probe's cannot.

@@ -16,8 +16,10 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from jax_ext import _collective, _compat, _native
+from jax_ext import _native
+from jax_ext._base import compat
 from jax_ext._cli import libraries
+from jax_ext._dispatch import topology
 
 AXIS = "team"
 _COMPILE_SECONDS = 240
@@ -67,8 +69,8 @@ def on_gpus() -> bool:
 
 def meshes() -> list[Mesh]:
     """All the devices, in teams along AXIS: within hosts first, then across them if need be."""
-    devices = sorted(jax.devices(), key=_collective._host_of)
-    each_host = math.gcd(*collections.Counter(map(_collective._host_of, devices)).values())
+    devices = sorted(jax.devices(), key=topology.host_of)
+    each_host = math.gcd(*collections.Counter(map(topology.host_of, devices)).values())
     within = np.reshape(devices, (-1, _team_size(each_host)))
     across = np.reshape(devices, (-1, each_host)).T
     across = across.reshape(-1, _team_size(across.shape[1]))
@@ -81,13 +83,13 @@ def _team_size(devices: int) -> int:
 
 
 def spans_hosts(mesh: Mesh) -> bool:
-    return any(_collective.host_count(team) > 1 for team in mesh.devices)
+    return any(topology.host_count(team) > 1 for team in mesh.devices)
 
 
 def why_unfused(mesh: Mesh) -> str | None:
     """JAX_EXT_STRICT allows this fallback, so the commands look for it."""
     teams = np.arange(mesh.size).reshape(mesh.devices.shape)
-    return _collective.why_out_of_reach(teams, mesh) if on_gpus() else None
+    return topology.why_out_of_reach(teams, mesh) if on_gpus() else None
 
 
 def gather(value: Any, seconds: float | None = None) -> list[Any]:
@@ -97,7 +99,7 @@ def gather(value: Any, seconds: float | None = None) -> list[Any]:
     """
     if jax.process_count() == 1:
         return [value]
-    store, key = _compat.key_value_store(), f"jax_ext/{next(_gatherings)}"
+    store, key = compat.key_value_store(), f"jax_ext/{next(_gatherings)}"
     store.key_value_set(f"{key}/{jax.process_index()}", json.dumps(value))
     values, milliseconds = [], int(1000 * (seconds or _patience()))
     for process in range(jax.process_count()):

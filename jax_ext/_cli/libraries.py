@@ -12,7 +12,9 @@ import jaxlib.version
 from cuda.bindings import nvrtc as nvrtc_bindings
 from cuda.pathfinder import DynamicLibNotFoundError, load_nvidia_dynamic_lib
 
-from jax_ext import _collective, _native, _views
+from jax_ext import _native
+from jax_ext._dispatch import topology
+from jax_ext._memory import views
 
 _DRIVER, _NCCL = "libcuda.so.1", "libnccl.so.2"
 
@@ -62,12 +64,12 @@ def why_driver_fails() -> str | None:
 
 
 def gpu_uuid(device: Any) -> str:
-    return _native.describe_gpu(_views.ordinal(device))[0].hex()
+    return _native.describe_gpu(views.ordinal(device))[0].hex()
 
 
 def is_exclusive(device: Any) -> bool:
     """Whether the GPU's compute mode admits only one process."""
-    return _native.describe_gpu(_views.ordinal(device))[1]
+    return _native.describe_gpu(views.ordinal(device))[1]
 
 
 def why_no_gpu() -> str | None:
@@ -93,7 +95,7 @@ def nccl() -> Library:
         spec = importlib.util.find_spec("nvidia") and importlib.util.find_spec("nvidia.nccl")
         folders = list(spec.submodule_search_locations or ()) if spec else []
         ctypes.CDLL(Path(folders[0], "lib", _NCCL) if folders else _NCCL)
-    version = _collective._dotted(_native.loaded_nccl_version())
+    version = topology._dotted(_native.loaded_nccl_version())
     return Library(version, _path_of(ctypes.CDLL(_NCCL).ncclGetVersion))
 
 
@@ -107,7 +109,7 @@ def versions(with_gpu: bool) -> dict[str, str]:
     if with_gpu:
         found |= {"driver": driver().version, "nvrtc": nvrtc().version}
     if code := _native.loaded_nccl_version():
-        found["nccl"] = _collective._dotted(code)
+        found["nccl"] = topology._dotted(code)
     return found
 
 

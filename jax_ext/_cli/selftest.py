@@ -12,9 +12,10 @@ from jax.sharding import Mesh
 from tqdm import tqdm
 
 import jax_ext
-from jax_ext import _collective, _native
+from jax_ext import _native
 from jax_ext._cli import checks, job
 from jax_ext._cli.checks.check import Check, Needs, NotChecked, Wrong
+from jax_ext._dispatch import topology
 
 PASSED, NOT_CHECKED, FAULT = "passed", "not checked", "FAULT"
 _MOST_COMPILERS = 16
@@ -127,7 +128,7 @@ def _report(done: list[Check], outcomes: list[Outcome]) -> int:
         job.say(f"{status:13}{name:21}{'; '.join(cases)}{f': {reason}' * bool(reason)}")
     counts = collections.Counter(outcome.status for outcome in outcomes)
     print(f"\n{counts[PASSED]} passed, {counts[NOT_CHECKED]} not checked, {counts[FAULT]} faults.")
-    hosts = _collective.host_count()
+    hosts = topology.host_count()
     if hosts > 1 and not any(map(job.spans_hosts, job.meshes())):
         job.say(f"Nothing ran across hosts, as {hosts} do not divide into teams of 2 to 8.")
     if not job.on_gpus():

@@ -1,4 +1,4 @@
-// all_gather(x) @ w. Its constants come from jax_ext/_ops/fused/product_kernels.py.
+// all_gather(x) @ w. Its constants come from jax_ext/_ops/collective_matmul/launch.py.
 //
 // The warps beside the producer push x into every rank's `gathered`. The product starts on x
 // itself, and takes the other shards in the order in which they arrive. A shard travels in K chunks

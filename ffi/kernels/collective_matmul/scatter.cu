@@ -1,4 +1,4 @@
-// psum_scatter(x @ w). Its constants come from jax_ext/_ops/fused/product_kernels.py.
+// psum_scatter(x @ w). Its constants come from jax_ext/_ops/collective_matmul/launch.py.
 //
 // Every rank multiplies the same tiles in the same blocks and order, and stores each into its
 // owner's inbox. Beside the producer, one warp announces those tiles, and two add up the ones that

@@ -1,5 +1,5 @@
 // The product of block-scaled e4m3 operands, dense or grouped. Its constants come from
-// jax_ext/_ops/products/fp8_kernel.py.
+// jax_ext/_ops/fp8/launch.py.
 //
 // The tensor cores multiply one block of 128 along K at a time, and the warpgroup scales that and
 // adds it in float32. Meanwhile the other warpgroup has the tensor cores. The rows lie along

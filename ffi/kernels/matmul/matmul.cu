@@ -1,4 +1,4 @@
-// The dense product. Its constants come from jax_ext/_gemm/dense.py.
+// The dense product. Its constants come from jax_ext/_ops/matmul/launch.py.
 #include "jax_ext/gemm/dense.cuh"
 
 using namespace jax_ext;

@@ -1,5 +1,5 @@
 // Adds a residual to rows, and normalises them. The constants come from
-// jax_ext/_ops/fused/norm_kernel.py.
+// jax_ext/_ops/psum_rms_norm/launch.py.
 //
 // A row has ROW_PACKETS packets of T. A block takes a batch of rows at once, or with PARTS above 1
 // a cluster shares one. Squares are summed by stripes of 32 packets, and in the same order however

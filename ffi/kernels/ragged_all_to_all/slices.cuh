@@ -1,4 +1,5 @@
-// The slices of a ragged all-to-all. The constants come from jax_ext/_ops/fused/ragged_kernels.py.
+// The slices of a ragged all-to-all. The constants come from
+// jax_ext/_ops/ragged_all_to_all/launch.py.
 #pragma once
 
 #include "jax_ext/comm/shared.cuh"
@@ -47,7 +48,7 @@ class Slices : RaggedProblem {
   }
 
   // All threads call it between the team's two barriers. If lax defines no result for the slices,
-  // every rank's kernel gives up. jax_ext/_ops/fused/ragged_lax.py has the same rules.
+  // every rank's kernel gives up. jax_ext/_ops/ragged_all_to_all/reference.py has the same rules.
   __device__ __forceinline__ void check() const {
     __shared__ Arrival arrivals[THREADS];
     __shared__ unsigned found;

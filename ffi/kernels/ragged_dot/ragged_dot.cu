@@ -1,5 +1,5 @@
 // Rows times their group's weights, or gated between two sets of weights. Its constants come from
-// jax_ext/_ops/products/ragged_kernel.py.
+// jax_ext/_ops/ragged_dot/launch.py.
 //
 // It computes the result's transpose. The rows then lie along wgmma's N, which can vary, where its
 // M is always 64. So a tile costs only what its rows need.

@@ -1,5 +1,5 @@
 // For each group, its rows of a, transposed, times its rows of b: the gradient of the weights.
-// Its constants come from jax_ext/_ops/products/outer_kernel.py.
+// Its constants come from jax_ext/_ops/ragged_dot/weight_gradient.py.
 #include "jax_ext/gemm/as_constant.cuh"
 #include "jax_ext/gemm/config.cuh"
 #include "jax_ext/gemm/epilogue/store.cuh"

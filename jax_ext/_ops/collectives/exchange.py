@@ -8,11 +8,17 @@ from typing import Any
 import jax
 from jax import lax
 
-from jax_ext import _compat, _types
-from jax_ext._buffer import integers
-from jax_ext._ops.collectives import dispatch, primitive
-from jax_ext._ops.collectives.kernels import Collective
-from jax_ext._ops.collectives.tuning import Pattern
+from jax_ext._base import compat
+from jax_ext._base.coercion import integers
+from jax_ext._base.mesh_types import checks_vma
+from jax_ext._ops.collectives.leaves import (
+    join_from_ranks,
+    leave_to_lax,
+    over_leaves,
+    split_for_ranks,
+)
+from jax_ext._ops.collectives.reference import CollectiveParams, Pattern
+from jax_ext._ops.collectives.rules import bind_collective
 
 
 def all_gather(
@@ -40,19 +46,19 @@ def all_gather(
     )
     if to not in ("varying", "invarying", "reduced"):
         raise ValueError(f"to is {to!r}; use 'varying', 'invarying' or 'reduced'")
-    if to != "varying" and _compat.ALL_GATHER_TO_NEEDS_CHECK_VMA and not _types.checks_vma():
+    if to != "varying" and compat.ALL_GATHER_TO_NEEDS_CHECK_VMA and not checks_vma():
         to = "varying"
     if to != "varying" and groups is not None:
         raise NotImplementedError(f"to is {to!r}, but axis_index_groups needs to='varying'")
 
-    def ours(array: jax.Array, collective: Collective) -> jax.Array:
+    def ours(array: jax.Array, collective: CollectiveParams) -> jax.Array:
         if to == "reduced":
-            dispatch.leave_to_lax("all_gather", array, "to is 'reduced'")
+            leave_to_lax("all_gather", array, "to is 'reduced'")
             return with_lax(array)
         gathered = _move(array, collective, invariant=to == "invarying")
-        return dispatch.join_from_ranks("axis", gathered, axis, tiled)
+        return join_from_ranks("axis", gathered, axis, tiled)
 
-    return dispatch.over_leaves(
+    return over_leaves(
         x, "all_gather", Pattern.ALL_GATHER, axis_name, groups, ours=ours, with_lax=with_lax
     )
 
@@ -83,14 +89,12 @@ def psum_scatter(
         tiled=tiled,
     )
 
-    def ours(array: jax.Array, collective: Collective) -> jax.Array:
+    def ours(array: jax.Array, collective: CollectiveParams) -> jax.Array:
         ranks = collective.team.size
-        chunks = dispatch.split_for_ranks(
-            "scatter_dimension", array, scatter_dimension, ranks, tiled
-        )
-        return primitive.bind(chunks, collective)
+        chunks = split_for_ranks("scatter_dimension", array, scatter_dimension, ranks, tiled)
+        return bind_collective(chunks, collective)
 
-    return dispatch.over_leaves(
+    return over_leaves(
         x, "psum_scatter", Pattern.REDUCE_SCATTER, axis_name, groups, ours=ours, with_lax=with_lax
     )
 
@@ -121,14 +125,12 @@ def all_to_all(
             tree, axis_name, split_axis, concat_axis, axis_index_groups=groups, tiled=tiled
         )
 
-    def ours(array: jax.Array, collective: Collective) -> jax.Array:
+    def ours(array: jax.Array, collective: CollectiveParams) -> jax.Array:
         ranks = collective.team.size
-        chunks = dispatch.split_for_ranks("split_axis", array, split_axis, ranks, tiled)
-        return dispatch.join_from_ranks(
-            "concat_axis", _move(chunks, collective), concat_axis, tiled
-        )
+        chunks = split_for_ranks("split_axis", array, split_axis, ranks, tiled)
+        return join_from_ranks("concat_axis", _move(chunks, collective), concat_axis, tiled)
 
-    return dispatch.over_leaves(
+    return over_leaves(
         x, "all_to_all", Pattern.ALL_TO_ALL, axis_name, groups, ours=ours, with_lax=with_lax
     )
 
@@ -145,12 +147,12 @@ def ppermute(x: Any, axis_name: Hashable, perm: Sequence[tuple[int, int]]) -> An
     if not isinstance(perm, Sequence):
         raise TypeError(f"perm is a {type(perm).__name__}; pass a list of pairs")
 
-    def ours(array: jax.Array, collective: Collective) -> jax.Array:
+    def ours(array: jax.Array, collective: CollectiveParams) -> jax.Array:
         pairs = _checked_pairs(perm, collective.team.size)
         return _move(array, dataclasses.replace(collective, pairs=pairs))
 
     with_lax = functools.partial(lax.ppermute, axis_name=axis_name, perm=perm)
-    return dispatch.over_leaves(
+    return over_leaves(
         x, "ppermute", Pattern.PERMUTE, axis_name, None, ours=ours, with_lax=with_lax
     )
 
@@ -165,8 +167,8 @@ def _checked_pairs(perm: Sequence[tuple[int, int]], ranks: int) -> tuple[tuple[i
     return pairs
 
 
-def _move(x: jax.Array, collective: Collective, *, invariant: bool = False) -> jax.Array:
+def _move(x: jax.Array, collective: CollectiveParams, *, invariant: bool = False) -> jax.Array:
     if not jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key):
-        return primitive.bind(x, collective, invariant=invariant)
-    data = primitive.bind(jax.random.key_data(x), collective, invariant=invariant)
+        return bind_collective(x, collective, invariant=invariant)
+    data = bind_collective(jax.random.key_data(x), collective, invariant=invariant)
     return jax.random.wrap_key_data(data, impl=jax.random.key_impl(x))

@@ -10,10 +10,10 @@ import numpy as np
 from jax import lax
 from jax.core import Tracer
 
-from jax_ext._collective import checked_groups
-from jax_ext._ops.collectives import dispatch, primitive
-from jax_ext._ops.collectives.kernels import Collective
-from jax_ext._ops.collectives.tuning import Pattern
+from jax_ext._dispatch.team import checked_groups
+from jax_ext._ops.collectives.leaves import AxisIndexGroups, leave_to_lax, over_leaves, split_axes
+from jax_ext._ops.collectives.reference import CollectiveParams, Pattern, mean_with_lax
+from jax_ext._ops.collectives.rules import bind_collective
 
 
 def psum(
@@ -51,7 +51,7 @@ def pmean(
             return lax.pmean(leaf, axis_name, axis_index_groups=groups)  # A Python number.
         if jnp.issubdtype(dtype, np.inexact):
             if not isinstance(leaf, Tracer):
-                return primitive.mean_with_lax(jnp.asarray(leaf), axis_name, groups)
+                return mean_with_lax(jnp.asarray(leaf), axis_name, groups)
             return _reduce("mean", leaf, axis_name, groups)
         # Summed in two halves, neither of which can overflow. The result is rounded once.
         array = jnp.asarray(leaf, dtype if dtype.itemsize >= 4 else np.int32)
@@ -77,13 +77,13 @@ def pmin(
     return _reduce("min", x, axis_name, axis_index_groups)
 
 
-def _reduce(operation: str, x: Any, axis_name: Hashable, groups: dispatch.Groups) -> Any:
+def _reduce(operation: str, x: Any, axis_name: Hashable, groups: AxisIndexGroups) -> Any:
     name = f"p{operation}"
-    axes, local = dispatch.split_axes(axis_name)
+    axes, local = split_axes(axis_name)
 
     def with_lax(tree: Any, names: Hashable = axes) -> Any:
         if operation == "mean":
-            return primitive.mean_with_lax(tree, names, groups)
+            return mean_with_lax(tree, names, groups)
         return getattr(lax, name)(tree, names, axis_index_groups=groups)
 
     if not axes:
@@ -92,14 +92,14 @@ def _reduce(operation: str, x: Any, axis_name: Hashable, groups: dispatch.Groups
         if local:
             raise ValueError(f"axis_index_groups needs mesh axes; reduce {local} separately")
         if len(set(map(len, checked_groups(groups, lax.axis_size(axes))))) > 1:
-            dispatch.leave_to_lax(name, x, "axis_index_groups has groups of different sizes")
+            leave_to_lax(name, x, "axis_index_groups has groups of different sizes")
             return with_lax(x)
 
-    def ours(array: jax.Array, collective: Collective) -> jax.Array:
+    def ours(array: jax.Array, collective: CollectiveParams) -> jax.Array:
         reduction = dataclasses.replace(collective, operation=operation)
-        return primitive.bind(array, reduction, invariant=True)
+        return bind_collective(array, reduction, invariant=True)
 
-    return dispatch.over_leaves(
+    return over_leaves(
         with_lax(x, local) if local else x,
         name,
         Pattern.ALL_REDUCE,

@@ -1,20 +1,14 @@
-"""Chooses a collective's algorithm from the bytes that each would send over a rank's link."""
+"""`collective_tuning`: the user's say in how collectives choose their algorithm."""
 
 import dataclasses
-import enum
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 
-from jax_ext import _device, _native
-from jax_ext._buffer import integer
-
-PACKET_BYTES = 16
-THREADS = 512
-# In packets: what a thread's registers hold, and what spreads a small message over blocks.
-_LOADS_PER_THREAD, _PUSHED_PER_THREAD, _PUSHED_PER_BLOCK = 16, 8, 256
+from jax_ext._base.coercion import integer
+from jax_ext._base.devices import multiprocessor_count
 
 # NVLink moves about this much in the 0.7 us that one trip over it takes.
 _TRIP_BYTES = 256 << 10
@@ -34,14 +28,14 @@ class Tuning:
     @property
     def multiprocessors(self) -> int:
         """What a kernel may occupy."""
-        present = _device.multiprocessor_count()
+        present = multiprocessor_count()
         return min(present, self.max_multiprocessors or present)
 
 
 _context = jax.make_user_context(Tuning())
 
 
-def current() -> Tuning:
+def current_tuning() -> Tuning:
     return _context.value
 
 
@@ -85,87 +79,5 @@ def collective_tuning(
         raise TypeError(f"symmetric is {symmetric!r}; pass True, False or None")
     if symmetric is not None:
         changes["symmetric"] = symmetric
-    with _context(dataclasses.replace(current(), **changes)):
+    with _context(dataclasses.replace(current_tuning(), **changes)):
         yield
-
-
-class Pattern(enum.IntEnum):
-    """The values are stored in programs."""
-
-    ALL_REDUCE = 0
-    REDUCE_SCATTER = 1
-    ALL_GATHER = 2
-    ALL_TO_ALL = 3
-    PERMUTE = 4
-
-    @property
-    def reduces(self) -> bool:
-        return self in (Pattern.ALL_REDUCE, Pattern.REDUCE_SCATTER)
-
-    @property
-    def scatters(self) -> bool:
-        return self in (Pattern.REDUCE_SCATTER, Pattern.ALL_TO_ALL)
-
-    @property
-    def gathers(self) -> bool:
-        return self in (Pattern.ALL_GATHER, Pattern.ALL_TO_ALL)
-
-
-class Schedule(NamedTuple):
-    pushes: bool
-    shares_result: bool  # An all-reduce in two steps: reduce-scatter, then all-gather.
-    packets: int  # In what one rank sends to one other.
-    blocks: int
-    threads: tuple[int, int]
-    items: int  # The packets of a chunk that a thread takes at once.
-
-    @property
-    def in_words(self) -> str:
-        return ("push" if self.pushes else "direct") + " in two shots" * self.shares_result
-
-
-def schedule(
-    pattern: Pattern, ranks: int, packets: int, tuning: Tuning, most_blocks: int
-) -> Schedule:
-    """`packets` counts one rank's chunk, or for an all-reduce the whole array."""
-    lanes = 1 if pattern == Pattern.PERMUTE else ranks
-    link_bytes = max(lanes - 1, 1) * packets * PACKET_BYTES
-    most_blocks = min(most_blocks, tuning.max_blocks)
-    shares_result = pattern == Pattern.ALL_REDUCE
-    if shares_result:
-        share = -(-packets // ranks)
-        one_shot_bytes, link_bytes = link_bytes, 2 * (ranks - 1) * share * PACKET_BYTES
-        if one_shot_bytes <= min(link_bytes + tuning.one_shot_bytes, tuning.push_bytes) and (
-            one_shot := _push(False, lanes, packets, most_blocks)
-        ):
-            return one_shot
-        packets = share
-    if link_bytes <= tuning.push_bytes and (
-        push := _push(shares_result, lanes, packets, most_blocks)
-    ):
-        return push
-    loads = 1 if pattern == Pattern.ALL_GATHER else lanes
-    blocks = min(-(-packets // THREADS), most_blocks)
-    return Schedule(
-        False, shares_result, packets, blocks, (THREADS, 1), _LOADS_PER_THREAD // max(loads, 2)
-    )
-
-
-def _push(shares_result: bool, lanes: int, packets: int, most_blocks: int) -> Schedule | None:
-    blocks = min(
-        -(-packets * lanes // _PUSHED_PER_BLOCK), packets, most_blocks, _native.MAILBOX_BLOCKS
-    )
-    block_packets = -(-packets // blocks)
-    # A row of threads takes whole 128-byte lines.
-    return push_in_blocks(shares_result, lanes, packets, block_packets, 8)
-
-
-def push_in_blocks(
-    shares_result: bool, lanes: int, packets: int, block_packets: int, row_multiple: int
-) -> Schedule | None:
-    """None if the packets fit neither the mailboxes nor the threads' registers."""
-    row = min(-(-block_packets // row_multiple), THREADS // lanes // row_multiple) * row_multiple
-    items = -(-block_packets // row)
-    if items > _PUSHED_PER_THREAD or block_packets * (1 + shares_result) > _native.INBOX_PACKETS:
-        return None
-    return Schedule(True, shares_result, packets, -(-packets // block_packets), (row, lanes), items)

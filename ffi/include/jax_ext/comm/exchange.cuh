@@ -1,5 +1,5 @@
 // What the built-in collectives' kernels share. Their constants come from
-// jax_ext/_ops/collectives/kernels.py.
+// jax_ext/_ops/collectives/launch.py.
 #pragma once
 
 #include "jax_ext/comm/packets.cuh"

@@ -5,7 +5,7 @@
 
 namespace jax_ext::gemm {
 
-// In the order of jax_ext/_ops/products/ragged_kernel.py.
+// In the order of jax_ext/_ops/ragged_dot/launch.py.
 enum class Activation { kNone, kSilu, kGelu, kRelu };
 
 template <Activation kActivation>

@@ -4,7 +4,7 @@
 
 #include "jax_ext/gemm/epilogue/activation.cuh"
 #include "jax_ext/gemm/epilogue/staging.cuh"
-#include "jax_ext/gemm/mainloop.cuh"
+#include "jax_ext/gemm/roles.cuh"
 
 namespace jax_ext::gemm {
 

@@ -1,0 +1,44 @@
+"""What all our JAX primitives have in common."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax.extend.core import Primitive
+from jax.interpreters import mlir, xla
+
+type Results = Sequence[jax.Array]
+type Rule = Callable[..., Any]
+
+
+def new_primitive(name: str, result_types: Rule, lower: Rule | None, **on: Rule) -> Primitive:
+    """With a list of results, and lowering rules for any platform and `on` some."""
+    primitive = Primitive(name.replace(".", "_"))
+    primitive.multiple_results = True
+    primitive.def_impl(functools.partial(xla.apply_primitive, primitive))
+    primitive.def_abstract_eval(result_types)
+    for platform, rule in [(None, lower), *on.items()]:
+        if rule:
+            mlir.register_lowering(primitive, rule, platform=platform)
+    return primitive
+
+
+def platform_of(ctx: mlir.LoweringRuleContext) -> str:
+    return (ctx.platforms or ctx.module_context.platforms)[0]
+
+
+def with_context(function: Callable[..., Results]) -> Rule:
+    """A lowering rule that traces `function(ctx, *operands, **static)`."""
+
+    def rule(ctx: mlir.LoweringRuleContext, *operands: Any, **static: Any) -> Any:
+        for position, aval in enumerate(ctx.avals_in):
+            is_symbolic = any(map(jax.export.is_symbolic_dim, getattr(aval, "shape", ())))
+            if is_symbolic and "cuda" in ctx.module_context.platforms:
+                raise TypeError(
+                    f"jax_ext's kernels are built for one shape, but operand {position} is {aval}; "
+                    "export the program once for each shape"
+                )
+        return mlir.lower_fun(functools.partial(function, ctx))(ctx, *operands, **static)
+
+    return rule

@@ -1,0 +1,103 @@
+"""`vmap` of a product that launches once for each element.
+
+The loop is made only after sharding, so that each device takes its own elements, and what all of
+them use moves once.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jax_ext._base.numerics import ceil_div
+from jax_ext._dispatch.primitives import Results
+from jax_ext._dispatch.sharding.splits import Shard, Subscripts
+
+
+class Batch(NamedTuple):
+    """A leading dimension. A product's batches are listed outermost first."""
+
+    size: int
+    operands: frozenset[int]  # The positions of those that have it.
+    is_summed: bool = False  # Over the elements' results, as for a shared operand's gradient.
+
+
+type Batches = tuple[Batch, ...]
+
+
+def _letter(at: int) -> str:
+    return chr(ord("0") + at)
+
+
+def elements(operands: Sequence[Any], batches: Batches) -> list[jax.ShapeDtypeStruct]:
+    counts = [sum(at in batch.operands for batch in batches) for at in range(len(operands))]
+    return [
+        jax.ShapeDtypeStruct(x.shape[n:], x.dtype) for x, n in zip(operands, counts, strict=True)
+    ]
+
+
+def result_sides(batches: Batches) -> list[int]:
+    return [batch.size for batch in batches if not batch.is_summed]
+
+
+def with_letters(subscripts: Subscripts, batches: Batches) -> Subscripts:
+    def leading(has: Callable[[Batch], bool]) -> str:
+        return "".join(_letter(at) for at, batch in enumerate(batches) if has(batch))
+
+    operands = [
+        leading(lambda batch: at in batch.operands) + letters  # noqa: B023
+        for at, letters in enumerate(subscripts.operands)
+    ]
+    result = leading(lambda batch: not batch.is_summed) + subscripts.result
+    return subscripts._replace(operands=tuple(operands), result=result)
+
+
+def on_shard(batches: Batches, shard: Shard) -> Batches:
+    return tuple(
+        batch._replace(size=ceil_div(batch.size, shard.parts.get(_letter(at), 1)))
+        for at, batch in enumerate(batches)
+    )
+
+
+def of_operands(batches: Batches, positions: Sequence[int]) -> Batches:
+    """For a product of the operands that were at these positions."""
+    return tuple(
+        batch._replace(
+            operands=frozenset(at for at, old in enumerate(positions) if old in batch.operands)
+        )
+        for batch in batches
+    )
+
+
+def transposed(batches: Batches, linear: int, cotangent_first: bool) -> Batches:
+    """For the product of a cotangent and the other of the first two operands."""
+
+    def one(batch: Batch) -> Batch:
+        has = [not batch.is_summed, 1 - linear in batch.operands][:: 1 if cotangent_first else -1]
+        operands = batch.operands - {0, 1} | {at for at in (0, 1) if has[at]}
+        return Batch(batch.size, operands, linear not in batch.operands)
+
+    return tuple(map(one, batches))
+
+
+def loop(
+    function: Callable[..., Results], operands: Sequence[jax.Array], batches: Batches
+) -> Results:
+    if not batches:
+        return function(*operands)
+    batch, mapped = batches[0], {at: operands[at] for at in batches[0].operands}
+
+    def one(element: dict[int, jax.Array]) -> Results:
+        return loop(function, [element.get(at, x) for at, x in enumerate(operands)], batches[1:])
+
+    if not batch.is_summed:
+        return lax.scan(lambda _, element: (None, one(element)), None, mapped, batch.size)[1]
+
+    def add(totals: Results, element: dict[int, jax.Array]) -> tuple[Results, None]:
+        return [total + x for total, x in zip(totals, one(element), strict=True)], None
+
+    types = jax.eval_shape(one, {at: x[0] for at, x in mapped.items()})
+    zeros: Results = [jnp.zeros_like(operands[0], x.dtype, x.shape) for x in types]
+    return lax.scan(add, zeros, mapped, batch.size)[0]

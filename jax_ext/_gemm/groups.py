@@ -1,0 +1,126 @@
+"""Groups of rows: their arguments, their meaning in `lax`'s terms, and their table on the GPU.
+
+A product's `groups` are its last operands: none if it is dense, else the int32 sizes, and then the
+offset if it has one.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_ext import _native
+from jax_ext._base.coercion import as_int32
+from jax_ext._base.mesh_types import check_unsplit
+from jax_ext._base.numerics import ceil_div
+from jax_ext._dispatch.sharding.splits import Shard, Subscripts
+from jax_ext._kernel import faults
+
+type RowGroups = Sequence[jax.Array]
+_BAD_SIZES = np.int32(_native.BAD_GROUP_SIZES)
+
+
+def checked(
+    operation: str, arrays: Mapping[str, jax.Array], layout: str, sizes: Any, offset: Any
+) -> RowGroups:
+    """Checks the rows and the weights in `arrays`, and makes `groups` of the other arguments.
+
+    `layout` names the dimensions of one matrix of weights. Without `sizes` the product is dense.
+    """
+    (rows_name, rows), (weights_name, weights) = arrays.items()
+    shapes = (
+        f"{operation}'s {rows_name} has shape {rows.shape} "
+        f"and {weights_name} has shape {weights.shape}"
+    )
+    if sizes is None and (rows.ndim == 0 or weights.ndim != 2):
+        raise TypeError(
+            f"{shapes}, but they must be (..., K) and ({layout}); reshape them, or pass group_sizes"
+        )
+    if sizes is not None and (rows.ndim, weights.ndim) != (2, 3):
+        raise TypeError(
+            f"{shapes}, but with group_sizes they must be (M, K) and (G, {layout}); reshape them"
+        )
+    if rows.shape[-1] != weights.shape[-2 if layout.startswith("K") else -1]:
+        raise TypeError(
+            f"{shapes}, but K must be the same in (..., K) and (..., {layout}); check their order"
+        )
+    if sizes is None:
+        if offset is not None:
+            raise TypeError(f"{operation} has a group_offset but no group_sizes; pass both")
+        return []
+    for name, array in arrays.items():
+        check_unsplit(f"{operation}'s {name}", array, 0)
+    groups = _checked_groups(operation, sizes, offset, weights_name, len(weights))
+    # Sizes on a device are checked there.
+    if isinstance(sizes, np.ndarray) and (
+        sizes.min(initial=0) < 0 or sum(sizes.tolist()) > len(rows)
+    ):
+        raise ValueError(f"{operation}: {_native.describe_fault(_native.BAD_GROUP_SIZES)}")
+    return groups
+
+
+def subscripts(operands: Sequence[str], result: str, groups: RowGroups) -> Subscripts:
+    """Rows are m and groups are g. Each device needs all the sizes."""
+    return Subscripts((*operands, *["s", ""][: len(groups)]), result, "s")
+
+
+def like_one_group(rows: jax.Array, weights: jax.Array, *, out_sharding: Any) -> jax.Array:
+    """A dense product that is sharded as the grouped one is."""
+    return jnp.matmul(rows, weights.sum(0, weights.dtype), out_sharding=out_sharding)
+
+
+def _checked_groups(operation: str, sizes: Any, offset: Any, weights: str, held: int) -> RowGroups:
+    sizes = as_int32(operation, "group_sizes", sizes)
+    if sizes.ndim != 1:
+        raise TypeError(
+            f"{operation}'s group_sizes has shape {sizes.shape}, but must be a vector; "
+            "use jax.vmap for a batch"
+        )
+    counts = f"{operation}'s group_sizes lists {sizes.size} groups and {weights} holds {held}"
+    if offset is None:
+        if sizes.size != held:
+            raise TypeError(f"{counts}; make them equal, or pass group_offset")
+        return [sizes]
+    if sizes.size < held:
+        raise TypeError(f"{counts}; with group_offset, list the sizes of all groups")
+    offset = as_int32(operation, "group_offset", offset)
+    if offset.shape not in [(), (1,)]:
+        raise TypeError(f"{operation}'s group_offset has shape {offset.shape}; pass one integer")
+    return [sizes, offset.reshape(())]
+
+
+def bounds(groups: RowGroups, rows: int, held: int) -> jax.Array:
+    """Where each held group starts, and the last one ends. For the route without a kernel."""
+    sizes, *offset = groups
+    listed, is_wrong = _listed_bounds(sizes, rows)
+    listed += faults.check("a grouped product of jax_ext", is_wrong * _BAD_SIZES)
+    if not offset:
+        return listed
+    first = jnp.clip(offset[0], -held, sizes.size)
+    return listed[jnp.clip(first + jnp.arange(held + 1, dtype=np.int32), 0, sizes.size)]
+
+
+def on_shard(shard: Shard, groups: RowGroups) -> tuple[tuple[jax.Array, ...], int]:
+    """`groups` for one device's rows and weights, and the number of those. They may be batched."""
+    sizes, *offset = groups
+    held = ceil_div(shard.sides["g"], shard.parts.get("g", 1))
+    if "m" in shard.parts:
+        rows = ceil_div(shard.sides["m"], shard.parts["m"])
+        listed, is_wrong = _listed_bounds(sizes, shard.sides["m"])
+        own = jnp.diff(jnp.clip(listed - shard.part("m") * rows, 0, rows))
+        # Wrong sizes stay wrong, so that the shard's product fails.
+        sizes = jnp.where(is_wrong[..., None] == 0, own, np.int32(-1))
+    if "g" in shard.parts:
+        first = jnp.clip(offset[0], -shard.sides["g"], sizes.shape[-1]) if offset else 0
+        offset = [first + shard.part("g") * held]
+    return (sizes, *offset), held
+
+
+def _listed_bounds(sizes: jax.Array, rows: int) -> tuple[jax.Array, jax.Array]:
+    """Also 1 if a size is negative or their sum passes the rows, and else 0."""
+    ends = jnp.cumulative_sum(sizes, axis=-1, dtype=np.int32, include_initial=True)
+    # The first sum that wraps is negative.
+    is_wrong = (sizes < 0).any(-1) | ((ends < 0) | (ends > rows)).any(-1)
+    return ends, is_wrong.astype(np.int32)

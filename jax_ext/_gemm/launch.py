@@ -1,0 +1,82 @@
+"""What every GEMM's kernel takes, and how its operands reach it."""
+
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+
+from jax_ext._base.numerics import FLOATS, HALVES, DType
+from jax_ext._gemm.config import Tiling
+from jax_ext._kernel.buffer import Buffer
+from jax_ext._kernel.launch import Builtin
+from jax_ext._kernel.tensor_map import TensorMap
+
+_WARP_ROWS = 16
+
+
+def gemm_launch(
+    tiling: Tiling, clusters: int, args: Sequence[object], outputs: object, **constants: object
+) -> Builtin:
+    return Builtin(
+        method=tiling.in_words,
+        args=args,
+        outputs=outputs,
+        grid=clusters * tiling.cluster_size,
+        block=128 * (tiling.consumers + 1),
+        cluster=tiling.cluster_size,
+        shared_memory=tiling.shared_bytes,
+        constants={
+            **constants,
+            "TILE_M": tiling.m,
+            "TILE_N": tiling.n,
+            "CLUSTER_M": tiling.cluster_m,
+            "CLUSTER_N": tiling.cluster_n,
+            "SPLIT_K": tiling.split_k,
+            "STAGES": tiling.stages,
+            "SHARED_BYTES": tiling.shared_bytes,
+        },
+    )
+
+
+def why_no_gemm(
+    operands: Sequence[jax.Array], result: DType, takes: Sequence[str] = HALVES
+) -> str | None:
+    # Beside one of those, the other operand may be a cotangent of any of the results' dtypes.
+    dtypes = {x.dtype.name for x in operands}
+    if dtypes.isdisjoint(takes) or not dtypes <= {*takes, *FLOATS}:
+        others = " and ".join(sorted(dtypes.difference(takes)))
+        return f"the kernel takes {' or '.join(takes)} operands, not {others}"
+    if result.name not in FLOATS:
+        return f"the kernel gives bfloat16, float16 or float32, not {result}"
+    # TMA's coordinates are 32-bit, and a tile may hang over the edge.
+    if max(side for x in operands for side in x.shape) > 2**31 - 1024:
+        shapes = " and ".join(str(x.shape) for x in operands)
+        return f"the kernel takes sides below 2**31, not {shapes}"
+    return None
+
+
+def aligned(columns: int, dtype: DType) -> int:
+    """TMA needs each row to start on 16 bytes."""
+    return columns + -columns % (16 // dtype.itemsize)
+
+
+def with_aligned_rows(x: jax.Array) -> jax.Array:
+    extra = aligned(x.shape[-1], x.dtype) - x.shape[-1]
+    return jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, extra)]) if extra else x
+
+
+def last_corner(side: int, tile: int, contiguous: bool = True) -> int:
+    """Where the last tile starts. That is on 16 bytes if any array is contiguous along the side."""
+    return max(0, side + (-side % 8 if contiguous else 0) - tile)
+
+
+def operand_map(x: Buffer, box_rows: int) -> TensorMap:
+    """A matrix, or a stack of them, loaded in rows of 128 bytes."""
+    box = (1, box_rows, 128 // x.dtype.itemsize)
+    return TensorMap(x, box, shape=(1, *x.shape)[-3:], swizzle=128)
+
+
+def result_map(out: Buffer) -> TensorMap:
+    """For the chunks that one warp stores."""
+    box = (1, _WARP_ROWS, 128 // out.dtype.itemsize)
+    return TensorMap(out, box[-out.ndim :], swizzle=128)

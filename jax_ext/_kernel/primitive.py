@@ -1,0 +1,98 @@
+"""The JAX primitives behind every kernel."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.interpreters import mlir
+
+from jax_ext._base.mesh_types import result_type
+from jax_ext._dispatch import explain_log
+from jax_ext._dispatch.explain_log import Kernel
+from jax_ext._dispatch.op import define_op
+from jax_ext._dispatch.primitives import Results, new_primitive
+from jax_ext._dispatch.route import Route
+from jax_ext._kernel import lowering
+from jax_ext._kernel.plan import Plan
+
+
+@dataclass(frozen=True)
+class Reference:
+    """A kernel's reference function with one call's options, comparable by value."""
+
+    function: Callable[..., Any]
+    operand_tree: Any = field(repr=False)
+    options: tuple[tuple[str, Any], ...] = field(repr=False)
+    spelling: str  # Tells apart options that compare equal, such as 1 and 1.0.
+
+    def __call__(self, *operands: jax.Array) -> list[jax.Array]:
+        result = self.function(*self.operand_tree.unflatten(operands), **dict(self.options))
+        return [jnp.asarray(leaf) for leaf in jax.tree.leaves(result)]
+
+
+def _result_types(*operands: Any, plan: Plan, **_: object) -> list[Any]:
+    return [result_type(operands, output.shape, output.dtype) for output in plan.outputs]
+
+
+def _with_reference(*operands: jax.Array, plan: Plan, reference: Reference | None) -> Results:
+    if reference is None:
+        raise NotImplementedError(
+            f"kernel '{plan.code.name}' runs only on an NVIDIA GPU; "
+            "give jax_ext.kernel a reference function for other platforms"
+        )
+    results = reference(*operands)
+    got, want = ([f"{x.dtype}{list(x.shape)}" for x in xs] for xs in (results, plan.outputs))
+    if got != want:
+        raise TypeError(
+            f"the reference of kernel '{plan.code.name}' returns {got}, "
+            f"but the kernel's outputs are {want}; make them agree"
+        )
+    return results
+
+
+def _why_unsupported(*_: Any, plan: Plan, reference: Reference | None) -> str | None:
+    if (reason := lowering.why_unsupported(plan)) and reference is None:
+        raise RuntimeError(f"kernel '{plan.code.name}' cannot run here: {reason}")
+    return reason
+
+
+def _without_blocks(*operands: jax.Array, plan: Plan, **_: object) -> Results:
+    """Every output is then empty, or an operand left as it was."""
+    return [
+        jnp.zeros(x.shape, x.dtype) if x.operand is None else operands[x.operand]
+        for x in plan.outputs
+    ]
+
+
+def _lower_launch(ctx: mlir.LoweringRuleContext, *operands: Any, plan: Plan) -> Any:
+    def describe(*_: jax.Array) -> Results:
+        registers, static_bytes, spills = lowering.build(plan).resources()
+        shared = static_bytes + plan.shared_memory
+        explain_log.record(
+            Kernel(plan.code.name, plan.method, plan.grid, plan.block, registers, shared, spills)
+        )
+        return []
+
+    if explain_log.current.value:
+        mlir.lower_fun(describe)(ctx.replace(), *operands)  # A context serves one such call.
+    return lowering.lower(ctx, operands, plan)
+
+
+# A built-in operation has chosen its route already, and binds this itself.
+launch_p = new_primitive("jax_ext.launch", _result_types, None, cuda=_lower_launch)
+kernel_p = define_op(
+    "jax_ext.kernel",
+    result_types=_result_types,
+    reference=_with_reference,
+    launch=lambda *operands, plan, reference: launch_p.bind(*operands, plan=plan),
+    why_unsupported=_why_unsupported,
+    fallback=Route.REFERENCE,
+    needs_hopper=False,
+    has_work=lambda *_, plan, reference: 0 not in plan.grid,
+    without_work=_without_blocks,
+    team=lambda plan, reference: plan.team,
+    out_of_reach=Route.KERNEL,
+    title=lambda plan, reference: f"kernel '{plan.code.name}'",
+)

@@ -1,0 +1,159 @@
+"""Launches ffi/kernels/collective_matmul."""
+
+from typing import Any
+
+import jax
+
+from jax_ext import _native
+from jax_ext._base.numerics import ceil_div
+from jax_ext._compiler.headers import KERNELS
+from jax_ext._dispatch.primitives import Results
+from jax_ext._gemm.config import PANEL, Problem, Tiling
+from jax_ext._gemm.dense import DenseParams, dense_constants, tile_fields
+from jax_ext._gemm.launch import (
+    aligned,
+    gemm_launch,
+    operand_map,
+    result_map,
+    why_no_gemm,
+    with_aligned_rows,
+)
+from jax_ext._gemm.search import choose_tiling
+from jax_ext._kernel.buffer import Buffer
+from jax_ext._kernel.decorator import kernel
+from jax_ext._kernel.launch import Launch, int_struct
+from jax_ext._kernel.shared import Shared
+from jax_ext._ops.collectives.algorithm import PACKET_BYTES
+from jax_ext._ops.collectives.launch import reduction_constants
+from jax_ext._ops.collectives.peers import Peers
+
+# A K chunk ends with a fence that waits for the link, so a block should first send this much.
+_CHUNK_BYTES_A_BLOCK = 24 << 10
+_MOST_K_CHUNKS = 8
+# The kernels count one rank's packets in 32 bits.
+_MOST_ELEMENTS = 2**33
+
+
+def why_unsupported(x: Any, w: Any, *, params: DenseParams, **_: object) -> str | None:
+    rows, *sides = params.sides(x.shape, w.shape)
+    if rows * aligned(max(sides), x.dtype) > _MOST_ELEMENTS:
+        return f"the kernel takes x and its product up to 2**33 elements, not {rows} x {max(sides)}"
+    return why_no_gemm([x, w], params.dtype)
+
+
+def choose_resident_tiling(problem: Problem, multiprocessors: int) -> Tiling:
+    # Blocks wait for each other, so all must run at once. Larger clusters might not fit the chip.
+    most = min(2, multiprocessors)
+    return choose_tiling(
+        problem, multiprocessors, lambda t: t.split_k == 1 and t.cluster_size <= most
+    )
+
+
+def _multiprocessors(peers: Peers) -> int:
+    return min(peers.tuning.multiprocessors, _native.PROGRESS_SLOTS)
+
+
+def _setting(
+    rows: int, x: jax.Array, w: jax.Array, peers: Peers, params: DenseParams, tiling: Tiling | None
+) -> dict[str, Any]:
+    """The product has a batch of `rows` for each rank."""
+    problem = params.problem(x.shape, w.shape)._replace(m=rows, batches=peers.team.size)
+    tiling = tiling or choose_resident_tiling(problem, _multiprocessors(peers))
+    return {"peers": peers, "problem": problem, "tiling": tiling}
+
+
+def gather(
+    x: jax.Array,
+    w: jax.Array,
+    *,
+    peers: Peers,
+    params: DenseParams,
+    keep_rows: bool,
+    tiling: Tiling | None = None,
+) -> Results:
+    setting = _setting(len(x), x, w, peers, params, tiling)
+    results = _launch_gather(
+        with_aligned_rows(x), with_aligned_rows(w), keep_rows=keep_rows, **setting
+    )
+    widths = params.sides(x.shape, w.shape)[1:]
+    return [y[..., :width].reshape(-1, width) for y, width in zip(results, widths, strict=False)]
+
+
+def scatter(
+    x: jax.Array, w: jax.Array, *, peers: Peers, params: DenseParams, tiling: Tiling | None = None
+) -> Results:
+    shards = x.reshape(peers.team.size, -1, x.shape[1])
+    setting = _setting(shards.shape[1], x, w, peers, params, tiling)
+    y = _launch_scatter(with_aligned_rows(shards), with_aligned_rows(w), **setting)
+    return [y[:, : setting["problem"].n]]
+
+
+def _constants(x: Buffer, w: Buffer, problem: Problem, tiling: Tiling) -> dict[str, object]:
+    # Every rank's rows read w.
+    return dense_constants(x, w, x, problem, tiling) | {"B_READ_ONCE": False}
+
+
+@kernel(KERNELS / "collective_matmul/gather.cu", name="jax_ext_all_gather_matmul")
+def _launch_gather(
+    x: Buffer, w: Buffer, *, peers: Peers, problem: Problem, tiling: Tiling, keep_rows: bool
+) -> Launch:
+    ranks, multiprocessors = peers.team.size, _multiprocessors(peers)
+    gathered = Buffer((ranks, *x.shape), x.dtype)
+    y = Buffer((ranks, problem.m, aligned(problem.n, x.dtype)), x.dtype)
+    clusters, (load_x, load_w) = tiling.clusters(problem, multiprocessors), tiling.loads(problem)
+
+    # A shard has few rows of tiles, so a last raster group much lower than the rest would count.
+    rows, _ = tiling.cluster_tiles(problem)
+    raster_rows = ceil_div(rows, round(rows / tiling.raster_rows(problem, multiprocessors)))
+    steps = ceil_div(problem.k, PANEL)
+    k_chunks = x.nbytes // (clusters * tiling.cluster_size * _CHUNK_BYTES_A_BLOCK)
+    chunk_steps = ceil_div(steps, min(max(k_chunks, 1), _MOST_K_CHUNKS))
+    fields = int_struct(
+        **tile_fields(problem, tiling, raster_rows),
+        shard_rows=problem.m,
+        row_packets=x.nbytes // problem.m // PACKET_BYTES,
+        k_chunks=ceil_div(steps, chunk_steps),
+        chunk_steps=chunk_steps,
+    )
+    maps = [
+        *(operand_map(rows, load_x.box_rows) for rows in (x, gathered)),
+        operand_map(w, load_w.box_rows),
+        result_map(y),
+    ]
+    return gemm_launch(
+        tiling,
+        clusters,
+        [peers.team, *maps, x, Shared(gathered), fields],
+        [y, gathered] if keep_rows else [y],
+        **_constants(x, w, problem, tiling),
+        RANKS=ranks,
+        KEEP_ROWS=keep_rows,
+    )
+
+
+@kernel(KERNELS / "collective_matmul/scatter.cu", name="jax_ext_matmul_psum_scatter")
+def _launch_scatter(
+    x: Buffer, w: Buffer, *, peers: Peers, problem: Problem, tiling: Tiling
+) -> Launch:
+    ranks, multiprocessors = peers.team.size, _multiprocessors(peers)
+    y = Buffer((problem.m, aligned(problem.n, x.dtype)), x.dtype)
+    inbox = Buffer((ranks, *y.shape), x.dtype)
+    load_x, load_w = tiling.loads(problem)
+
+    rows = ranks * tiling.cluster_tiles(problem)[0]
+    stacked = problem._replace(m=rows * tiling.m * tiling.cluster_m, batches=1)
+    tiles = tile_fields(problem, tiling, tiling.raster_rows(stacked, multiprocessors))
+    fields = int_struct(
+        **tiles | {"batches": 1, "rows": rows},
+        shard_rows=problem.m,
+        row_packets=y.nbytes // problem.m // PACKET_BYTES,
+    )
+    maps = [operand_map(x, load_x.box_rows), operand_map(w, load_w.box_rows)]
+    return gemm_launch(
+        tiling,
+        tiling.clusters(problem, multiprocessors),
+        [peers.team, *maps, Shared(result_map(inbox)), inbox, y, fields],
+        y,
+        **_constants(x, w, problem, tiling),
+        **reduction_constants(peers.team, x.dtype),
+    )

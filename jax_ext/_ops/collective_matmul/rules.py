@@ -1,0 +1,170 @@
+"""The primitives of `all_gather_matmul` and `matmul_psum_scatter`, and their rules.
+
+The first primitive can also return the gathered rows, and the second add rows to its product.
+That makes each the other's transpose in x, and lets w's gradient use rows that have already come.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.interpreters import ad
+
+from jax_ext._base.mesh_types import result_type, vary_alike
+from jax_ext._dispatch.op import define_op
+from jax_ext._dispatch.primitives import Results
+from jax_ext._dispatch.route import Route
+from jax_ext._gemm.dense import DenseParams
+from jax_ext._ops.collective_matmul import launch
+from jax_ext._ops.collective_matmul.reference import (
+    all_gathered,
+    as_rows,
+    gather_separately,
+    product,
+    scatter_separately,
+    scattered,
+)
+from jax_ext._ops.collectives.peers import Peers, team_of
+from jax_ext._ops.matmul.reference import MatmulParams
+from jax_ext._ops.matmul.rules import bind_matmul
+
+
+def _weights_gradient(x: jax.Array, g: jax.Array, params: DenseParams) -> jax.Array:
+    weights = "nk" if params.transpose_b else "kn"
+    return bind_matmul(x, g, MatmulParams("mk", "mn", weights, params.dtype, params.precision))
+
+
+def bind_gather(
+    x: jax.Array, w: jax.Array, peers: Peers, params: DenseParams, keep_rows: bool
+) -> Results:
+    operands = vary_alike([x, w], peers.axes)
+    return gather_p.bind(*operands, peers=peers, params=params, keep_rows=keep_rows)
+
+
+def bind_scatter(
+    x: jax.Array, w: jax.Array, addends: Results, peers: Peers, params: DenseParams
+) -> jax.Array:
+    operands = vary_alike([x, w, *addends], peers.axes)
+    return scatter_p.bind(*operands, peers=peers, params=params)[0]
+
+
+def _gather_types(
+    x: Any, w: Any, *, peers: Peers, params: DenseParams, keep_rows: bool
+) -> list[Any]:
+    rows, columns, inner = params.sides(x.shape, w.shape)
+    shapes = [(peers.team.size * rows, side) for side in (columns, inner)[: 1 + keep_rows]]
+    return [result_type([x, w], shape, x.dtype) for shape in shapes]
+
+
+def _scatter_types(x: Any, w: Any, *_: Any, peers: Peers, params: DenseParams) -> list[Any]:
+    rows, columns, _inner = params.sides(x.shape, w.shape)
+    return [result_type([x, w], (rows // peers.team.size, columns), x.dtype)]
+
+
+def _has_work(x: Any, w: Any, *addends: Any, peers: Peers, **_: Any) -> bool:
+    # Reverse mode transposes the addend away, so only forward mode and higher orders run with one.
+    return bool(peers.team.size > 1 and x.size and w.size and not addends)
+
+
+def _is_zero(tangent: Any) -> bool:
+    return type(tangent) is ad.Zero
+
+
+def _gather_jvp(
+    primals: Results, tangents: Sequence[Any], *, peers: Peers, params: DenseParams, keep_rows: bool
+) -> Any:
+    (x, w), (dx, dw) = primals, tangents
+    y, *gathered = bind_gather(x, w, peers, params, keep_rows or not _is_zero(dw))
+    terms = [] if _is_zero(dw) else [product(gathered[0], dw, params)]
+    kept = gathered[:keep_rows]
+    if _is_zero(dx):
+        return [y, *kept], [*terms, *(ad.Zero(jax.typeof(rows).to_tangent_aval()) for rows in kept)]
+    dy, *dkept = bind_gather(dx, w, peers, params, keep_rows)
+    return [y, *kept], [sum(terms, dy), *dkept]
+
+
+def _scatter_jvp(
+    primals: Results, tangents: Sequence[Any], *, peers: Peers, params: DenseParams
+) -> Any:
+    (x, w, *addends), (dx, dw, *daddends) = primals, tangents
+    terms = [term for term in daddends if not _is_zero(term)]
+    terms += [] if _is_zero(dw) else [product(x, dw, params)]
+    addend = [sum(terms[1:], terms[0])] if terms else []
+    dy = scattered(addend[0], peers) if _is_zero(dx) else bind_scatter(dx, w, addend, peers, params)
+    return [bind_scatter(x, w, addends, peers, params)], [dy]
+
+
+def _flipped(params: DenseParams) -> DenseParams:
+    return params._replace(transpose_b=not params.transpose_b)
+
+
+def _gather_transpose(
+    cotangents: Sequence[Any], x: Any, w: Any, *, peers: Peers, params: DenseParams, keep_rows: bool
+) -> list[Any]:
+    g, addends = cotangents[0], [h for h in cotangents[1:] if not _is_zero(h)]
+    if not ad.is_undefined_primal(x):
+        dw = None if _is_zero(g) else _weights_gradient(all_gathered(x, peers), g, params)
+        return [None, dw]
+    if _is_zero(g):
+        return [scattered(addends[0], peers) if addends else None, None]
+    return [bind_scatter(g, w, addends, peers, _flipped(params)), None]
+
+
+def _scatter_transpose(
+    cotangents: Sequence[Any], x: Any, w: Any, *addends: Any, peers: Peers, params: DenseParams
+) -> list[Any]:
+    (g,), dx, dw = cotangents, None, None
+    if _is_zero(g):
+        return [None] * (2 + len(addends))
+    linear = [ad.is_undefined_primal(h) for h in addends]
+    if ad.is_undefined_primal(x):
+        dx, *gathered = bind_gather(g, w, peers, _flipped(params), keep_rows=any(linear))
+    else:
+        gathered = [all_gathered(g, peers)]
+    if ad.is_undefined_primal(w):
+        dw = _weights_gradient(x, gathered[0], params)
+    return [dx, dw, *(gathered[0] if wanted else None for wanted in linear)]
+
+
+def _more_rows(function: Any) -> Any:
+    """A batching rule for a batch of x alone, which goes between its rows."""
+
+    def batch(operands: Results, dims: Sequence[int | None], **static: Any) -> Any:
+        if dims[0] is None or list(dims[1:]) != [None]:
+            return None
+        x = jnp.moveaxis(operands[0], dims[0], 1)
+        if not (count := x.shape[1]):
+            return None
+        results = function(as_rows(x), operands[1], **static)
+        return [y.reshape(len(y) // count, count, y.shape[1]) for y in results], [1] * len(results)
+
+    return batch
+
+
+gather_p = define_op(
+    "jax_ext.all_gather_matmul",
+    result_types=_gather_types,
+    reference=gather_separately,
+    has_work=_has_work,
+    why_unsupported=launch.why_unsupported,
+    launch=launch.gather,
+    fallback=Route.SEPARATE,
+    team=team_of,
+    batch=_more_rows(bind_gather),
+    jvp=_gather_jvp,
+    transpose=_gather_transpose,
+)
+scatter_p = define_op(
+    "jax_ext.matmul_psum_scatter",
+    result_types=_scatter_types,
+    reference=scatter_separately,
+    has_work=_has_work,
+    why_unsupported=launch.why_unsupported,
+    launch=launch.scatter,
+    fallback=Route.SEPARATE,
+    team=team_of,
+    batch=_more_rows(lambda x, w, **static: [bind_scatter(x, w, [], **static)]),
+    jvp=_scatter_jvp,
+    transpose=_scatter_transpose,
+)

@@ -1,0 +1,157 @@
+"""The primitive of `gated_matmul`, and its rules.
+
+Under differentiation the primitive also returns the two products, from which the derivative follows
+with `matmul` or `ragged_dot`.
+"""
+
+import functools
+import math
+import string
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import NamedSharding
+
+from jax_ext._dispatch.op import define_op
+from jax_ext._dispatch.primitives import Results
+from jax_ext._dispatch.route import Route
+from jax_ext._dispatch.sharding import batches as batched
+from jax_ext._dispatch.sharding import explicit
+from jax_ext._dispatch.sharding.batches import Batches
+from jax_ext._dispatch.sharding.rule import Sharding
+from jax_ext._dispatch.sharding.splits import Shard, Subscripts
+from jax_ext._gemm import groups as grouping
+from jax_ext._gemm.bilinear import bilinear_tangent
+from jax_ext._gemm.group_table import why_no_table
+from jax_ext._gemm.launch import why_no_gemm
+from jax_ext._ops.gated_matmul.reference import combine, from_factors, results, with_lax
+from jax_ext._ops.matmul.reference import MatmulParams
+from jax_ext._ops.matmul.rules import bind_matmul
+from jax_ext._ops.ragged_dot.launch import GroupedParams, multiply_rows
+from jax_ext._ops.ragged_dot.reference import RaggedDotParams
+from jax_ext._ops.ragged_dot.rules import bind_ragged_dot
+
+
+def _subscripts(x: Any, w_gate: Any, w_up: Any, *groups: Any, params: GroupedParams) -> Subscripts:
+    counts: dict[str, Any] = {"results": 3 if params.keep_factors else 1, "sums": 2}
+    if groups:
+        return grouping.subscripts(["mk", "gkn", "gkn"], "mn", groups)._replace(**counts)
+    rows = string.ascii_uppercase[: x.ndim - 1]
+    return Subscripts((rows + "k", "kn", "kn"), rows + "n", "", **counts)
+
+
+def _product(
+    x: jax.Array,
+    w: jax.Array,
+    groups: Results,
+    params: GroupedParams,
+    sharding: NamedSharding | None = None,
+    batches: Batches = (),
+    which: int = 1,
+) -> jax.Array:
+    """With the weights at position `which`. Only a grouped product has `batches`."""
+    if groups:
+        grouped = RaggedDotParams(w.shape[-3], params.dtype, params.precision)
+        own = batched.of_operands(batches, [0, which, 3, 4])
+        return bind_ragged_dot(x, w, groups, grouped, sharding, own)
+    (rows, weights, _), result, *_ = _subscripts(x, w, w, params=params)
+    dense = MatmulParams(rows, weights, result, params.dtype, params.precision)
+    return bind_matmul(x, w, dense, sharding)
+
+
+def _on_shard(
+    shard: Shard,
+    bind: Callable[..., Results],
+    *operands: Any,
+    params: GroupedParams,
+    batches: Batches,
+) -> Results:
+    x, w_gate, w_up, *groups = operands
+    groups = list(grouping.on_shard(shard, groups)[0]) if groups else []
+    if "k" not in shard.parts or not shard.total:
+        # Where groups are split, the other devices add zeros to a row.
+        found = bind(x, w_gate, w_up, *groups, params=params)
+        # If the factors are summed anyway, the result needs no sum of its own.
+        return from_factors(found[1], found[2], params) if found[1:] and shard.total else found
+    (x,) = _unfused_p.bind(*operands)
+    gate, up = (
+        shard.total(_product(x, operands[at], groups, params, None, batches, at)) for at in (1, 2)
+    )
+    return from_factors(gate, up, params)
+
+
+# It only tells of the fallback. A shard is traced for no platform, and only a GPU has one.
+_unfused_p = define_op(
+    "jax_ext.gated_matmul",
+    result_types=lambda x, *_: [x],
+    reference=lambda x, *_: [x],
+    launch=lambda x, *_: [x],
+    why_unsupported=lambda *_: (
+        "the devices split its contraction, and the activation needs whole sums; "
+        "to keep it fused, shard the weights by their columns"
+    ),
+    fallback=Route.SEPARATE,
+)
+
+
+def _why_unsupported(
+    x: jax.Array, w: jax.Array, *_: jax.Array, params: GroupedParams
+) -> str | None:
+    return why_no_gemm([x, w], params.dtype) or why_no_table(math.prod(w.shape[:-2]))
+
+
+def _with_kernel(
+    x: jax.Array, w_gate: jax.Array, w_up: jax.Array, *groups: jax.Array, params: GroupedParams
+) -> Results:
+    results = multiply_rows(x.reshape(-1, x.shape[-1]), [w_gate, w_up], groups, params)
+    return [y.reshape(*x.shape[:-1], -1) for y in results]
+
+
+def _batch(operands: Results, dims: Sequence[int | None], **static: Any) -> Any:
+    (x, w_gate, w_up, *groups), params, sharding = operands, static["params"], static["sharding"]
+    if groups:
+        return None
+    if dims[0] is not None and tuple(dims[1:]) == (None, None):  # Just more rows.
+        static["sharding"] = explicit.with_batch(sharding, operands, dims)
+        results = gated_p.bind(jnp.moveaxis(x, dims[0], 0), w_gate, w_up, **static)
+        return results, [0] * len(results)
+
+    def composed(x: jax.Array, w_gate: jax.Array, w_up: jax.Array) -> Results:
+        gate, up = (_product(x, w, [], params, sharding) for w in (w_gate, w_up))
+        return from_factors(gate, up, params)
+
+    results = jax.vmap(composed, tuple(dims))(*operands)
+    return results, [0] * len(results)
+
+
+def _jvp(
+    primals: Sequence[Any], tangents: Sequence[Any], *, params: GroupedParams, **static: Any
+) -> Any:
+    result, *factors = gated_p.bind(*primals, params=params._replace(keep_factors=True), **static)
+    product = functools.partial(_product, groups=primals[3:], params=params, **static)
+    changes = [
+        bilinear_tangent(
+            functools.partial(product, which=at), primals[0], primals[at], tangents[0], tangents[at]
+        )
+        for at in (1, 2)
+    ]
+    changes = [jnp.zeros_like(result) if change is None else change for change in changes]
+    # The backward pass then keeps the two products alone, and not the activation's float32 steps.
+    gate = jax.checkpoint(functools.partial(combine, params=params), prevent_cse=False)
+    _, change = jax.jvp(gate, factors, changes)
+    count = 3 if params.keep_factors else 1
+    return [result, *factors][:count], [change, *changes][:count]
+
+
+gated_p = define_op(
+    "jax_ext.gated_matmul",
+    result_types=results,
+    reference=with_lax,
+    why_unsupported=_why_unsupported,
+    launch=_with_kernel,
+    jvp=_jvp,
+    batch=_batch,
+    sharding=Sharding(_subscripts, _on_shard),
+)

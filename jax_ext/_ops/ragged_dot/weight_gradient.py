@@ -1,0 +1,79 @@
+"""Launches ffi/kernels/ragged_dot/weight_gradient.cu."""
+
+import jax
+
+from jax_ext._base.devices import multiprocessor_count
+from jax_ext._base.numerics import DType, ceil_div
+from jax_ext._compiler.headers import KERNELS
+from jax_ext._gemm.config import Problem, Tiling
+from jax_ext._gemm.group_table import make_table, span_count
+from jax_ext._gemm.groups import RowGroups
+from jax_ext._gemm.launch import (
+    aligned,
+    gemm_launch,
+    last_corner,
+    operand_map,
+    result_map,
+    with_aligned_rows,
+)
+from jax_ext._gemm.search import choose_tiling
+from jax_ext._kernel.buffer import Buffer
+from jax_ext._kernel.decorator import kernel
+from jax_ext._kernel.launch import Launch, int_struct
+
+# A tile that takes more than this share of the whole product's time starts before the others.
+_LONG_SHARE = 1 / 64
+
+
+def contract_rows(
+    a: jax.Array,
+    b: jax.Array,
+    groups: RowGroups,
+    held: int,
+    tiling: Tiling | None = None,
+    dtype: DType | None = None,
+) -> jax.Array:
+    """For each of the `held` groups, `a[its rows].T @ b[its rows]`, by default in their dtype."""
+    (rows, m), n = a.shape, b.shape[1]
+    problem = Problem(m, n, ceil_div(rows, groups[0].size), held, transpose_a=True)
+    tiling = tiling or choose_tiling(problem, multiprocessor_count(), lambda t: t.split_k == 1)
+    waves = tiling.waves(problem, multiprocessor_count())
+    table = make_table(
+        groups,
+        rows=rows,
+        held=held,
+        tiles_across=tiling.tile_count(problem) // held,
+        long_rows=min(rows, int(_LONG_SHARE * waves * problem.k)),
+    )
+    padded, _ = _launch(
+        with_aligned_rows(a),
+        with_aligned_rows(b),
+        table,
+        dtype=a.dtype if dtype is None else dtype,
+        problem=problem,
+        tiling=tiling,
+    )
+    return padded[..., :n]
+
+
+@kernel(KERNELS / "ragged_dot/weight_gradient.cu", name="jax_ext_ragged_outer")
+def _launch(
+    a: Buffer, b: Buffer, table: Buffer, *, dtype: DType, problem: Problem, tiling: Tiling
+) -> Launch:
+    out = Buffer((problem.batches, problem.m, aligned(problem.n, dtype)), dtype)
+    rows, columns = tiling.cluster_tiles(problem)
+    load_a, load_b = tiling.loads(problem)
+    fields = int_struct(
+        batches=1,
+        rows=rows,
+        columns=columns,
+        raster_rows=tiling.raster_rows(problem, multiprocessor_count()),
+        last_row=last_corner(problem.m, tiling.m),
+        last_column=last_corner(problem.n, tiling.n),
+        spans=span_count(table),
+    )
+    maps = [operand_map(a, load_a.box_rows), operand_map(b, load_b.box_rows), result_map(out)]
+    clusters = min(tiling.tile_count(problem), tiling.resident_clusters(multiprocessor_count()))
+    return gemm_launch(
+        tiling, clusters, [*maps, table, fields], (out, table), IN=a.dtype, OUT=dtype
+    )
