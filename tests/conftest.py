@@ -1,30 +1,38 @@
+"""The fused operations' rules and lowering, and their kernels across processes."""
+
 import functools
-import inspect
 import os
 import shutil
 import tempfile
 from contextlib import ExitStack
-from pathlib import Path
+from types import SimpleNamespace
+
+import jax
+import local_ranks
+import pytest
+from support import seats
+from support.programs import run_python
+
+from jax_ext._base import devices
+from jax_ext._base.devices import why_not_hopper
+from jax_ext._dispatch.route import _warn_once
+from jax_ext._kernel import lowering
 
 # Strict makes a GPU test fail if it takes the lax route.
 os.environ["JAX_EXT_STRICT"] = "1"
 os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
 os.environ["NCCL_SOCKET_IFNAME"] = "lo"
 
-import jax
-import local_ranks
-import pytest
-import seats
-from support import run_python
-
-from jax_ext import _device, _routes
-
 jax.config.update("jax_num_cpu_devices", 4)
 
-RANK_MAIN = Path(__file__).with_name("rank_main.py")
+
+def rank_main(body):
+    return ["-P", "-m", "support.rank_main", body.__module__, body.__name__]
 
 
 def pytest_configure(config):
+    folders = [*config.getini("pythonpath"), os.environ.get("PYTHONPATH")]  # For child processes.
+    os.environ["PYTHONPATH"] = os.pathsep.join(map(str, filter(None, folders)))
     for variable in {"JAX_EXT_CACHE_DIR", "TEST_SEATS"} - set(os.environ):  # Workers inherit them.
         folder = os.environ[variable] = tempfile.mkdtemp(prefix="jax_ext-tests-")
         config.add_cleanup(functools.partial(shutil.rmtree, folder))
@@ -36,7 +44,7 @@ def pytest_report_header():
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    gpus = 0 if jax.default_backend() != "gpu" or _routes.why_not_hopper() else jax.device_count()
+    gpus = 0 if jax.default_backend() != "gpu" or why_not_hopper() else jax.device_count()
     for item in items:
         if marker := item.get_closest_marker("several_gpus"):
             item.add_marker(pytest.mark.gpu)
@@ -80,9 +88,7 @@ def run_alone(default_device):
     def run(body, **settings):
         if default_device.platform == "cpu":
             settings = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "4", **settings}
-        done = run_python(
-            RANK_MAIN, inspect.getfile(body), body.__name__, env=os.environ | settings
-        )
+        done = run_python(*rank_main(body), env=os.environ | settings)
         print(log := done.stdout + done.stderr)
         assert done.returncode == 0, log
         return log
@@ -93,7 +99,8 @@ def run_alone(default_device):
 @pytest.fixture
 def older_gpu(monkeypatch):
     """Lowering takes the GPU for an A100."""
-    monkeypatch.setattr(_device, "target_gpu", lambda: _device.Gpu(80, 108))
+    a100 = SimpleNamespace(compute_capability="8.0", core_count=108, device_kind="A100")
+    monkeypatch.setattr(devices, "first_gpu", lambda: a100)
     jax.clear_caches()
     yield
     jax.clear_caches()
@@ -103,7 +110,7 @@ def older_gpu(monkeypatch):
 def lenient(monkeypatch):
     """Allows fallbacks, and forgets which ones have warned."""
     monkeypatch.delenv("JAX_EXT_STRICT")
-    _routes._warn_once.cache_clear()
+    _warn_once.cache_clear()
     yield
     jax.clear_caches()
 
@@ -116,7 +123,7 @@ def run_ranks(default_device, tmp_path):
         paths = [tmp_path / f"rank{rank}.log" for rank in range(ranks)]
         with seats.taken(ranks), ExitStack() as files:
             codes = local_ranks.run(
-                [str(RANK_MAIN), inspect.getfile(body), body.__name__],
+                rank_main(body),
                 ranks,
                 gpus=jax.device_count() if default_device.platform == "gpu" else 0,
                 deadline_s=deadline_s,
@@ -135,3 +142,11 @@ def run_ranks(default_device, tmp_path):
         return logs
 
     return run
+
+
+@pytest.fixture
+def plans(monkeypatch):
+    """The plans of the kernels that get lowered."""
+    found, lower = [], lowering.lower
+    monkeypatch.setattr(lowering, "lower", lambda *given: found.append(given[2]) or lower(*given))
+    return found

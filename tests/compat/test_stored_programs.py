@@ -1,0 +1,140 @@
+"""Programs that outlive their process: in JAX's persistent cache, and exported."""
+
+import os
+import re
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import P
+from kernel.test_im2col import PLANE
+from support.arrays import assert_equal
+from support.kernels import lower_for_gpu
+from support.mesh import assert_shards, sharded, world
+
+import jax_ext
+from compat.stored_programs import OPERANDS, RANKS, export, on_one_device, on_ranks, stored
+from jax_ext import _native
+from jax_ext._compiler import nvidia
+
+
+def forbid_compiling():
+    nvidia.compile_source = lambda *_: pytest.fail("compiled CUDA")
+
+
+def on_mesh(mesh):
+    return sharded(mesh, OPERANDS[0]), sharded(mesh, OPERANDS[1], P())
+
+
+def expected_on_ranks():
+    x, w = (jnp.float32(operand) for operand in OPERANDS)
+    total = jnp.tile(sum(jnp.split(x, RANKS)), (RANKS, 1))
+    gathered = jnp.tile(x, (RANKS, 1))
+    results = [total, gathered, gathered @ w, sum(jnp.split(x @ w, RANKS)), total + x]
+    return [jnp.bfloat16(result) for result in results]
+
+
+@pytest.mark.parametrize(
+    ("name", "since"),
+    [("one_device", 1), ("ranks", 1), ("patches", 1), ("symmetric", 1), ("checked", 2)],
+)
+def test_fixtures_open(name, since):
+    for version, exported in enumerate(stored(name, since), since):
+        text = exported.mlir_module()
+        assert set(re.findall(r"\bformat = (\d+)", text)) == {str(version)}
+        assert not re.search(r'loc\("/', text)
+
+
+def test_expected_results_are_those_of_lax():
+    mesh = jax.sharding.Mesh(jax.devices("cpu")[:RANKS], "x")
+    assert_equal(jax.jit(on_ranks(mesh))(*on_mesh(mesh)), expected_on_ranks())
+
+
+def test_lowering_gives_the_same_program_each_time():
+    mesh = jax.sharding.Mesh(jax.devices("cpu")[:RANKS], "x")
+    first = lower_for_gpu(on_ranks(mesh), *on_mesh(mesh))
+    jax.clear_caches()
+    assert lower_for_gpu(on_ranks(mesh), *on_mesh(mesh)) == first
+
+
+def test_export_on_an_auto_mesh_says_what_to_do():
+    operands = on_mesh(jax.sharding.Mesh(jax.devices("cpu"), "x"))
+    with pytest.raises(RuntimeError, match=r"exported program.*use an Explicit mesh"):
+        export(jax_ext.matmul, *operands)
+    explicit = jax.make_mesh((4,), ("x",), devices=jax.devices("cpu"))
+    assert "@jax_ext_launch" in export(jax_ext.matmul, *on_mesh(explicit)).mlir_module()
+
+
+def test_symbolic_shapes_are_refused():
+    x = jax.ShapeDtypeStruct(jax.export.symbolic_shape("m, 64"), jnp.bfloat16)
+    with pytest.raises(TypeError, match=r"operand 0 is .*m,64.*once for each shape"):
+        export(jax_ext.matmul, x, OPERANDS[1])
+
+
+@pytest.mark.gpu
+def test_newer_format_is_refused(monkeypatch):
+    newer = _native.FORMAT_VERSION + 1
+    monkeypatch.setattr(_native, "FORMAT_VERSION", newer)
+    exported = export(lambda x, w: jax_ext.matmul(x[:72], w), *OPERANDS)
+    with pytest.raises(Exception, match=f"stored in format {newer}.*upgrade jax_ext"):
+        exported.call(*OPERANDS)
+
+
+def run_fixtures():
+    forbid_compiling()
+    mesh = jax.sharding.Mesh(jax.devices()[:RANKS], "x")
+    with jax.default_device(jax.local_devices(backend="cpu")[0]):
+        alone, together = on_one_device(*OPERANDS), expected_on_ranks()
+    for exported in stored("one_device"):
+        assert_equal(exported.call(*OPERANDS), alone)
+    for exported in stored("ranks"):
+        assert_shards(jax.jit(exported.call)(*on_mesh(mesh)), together)
+    for exported in stored("patches"):
+        tiles = np.concatenate([PLANE.tiles(PLANE.images())] * RANKS)
+        assert_shards(exported.call(sharded(mesh, PLANE.images(), P())), (tiles, tiles))
+    for exported in stored("symmetric"):
+        x = jax_ext.symmetric.put(on_mesh(mesh)[0])
+        assert_shards(jax.jit(exported.call, donate_argnums=0)(x), together[0])
+    for exported in stored("checked", since=2):
+        x, w = (np.float32(operand) for operand in OPERANDS)
+        mean = np.tile(sum(np.split(x, RANKS)) / RANKS, (RANKS, 1)).astype(jnp.bfloat16)
+        swapped = np.concatenate(np.split(OPERANDS[0], RANKS)[::-1])
+        assert_shards(jax.jit(exported.call)(*on_mesh(mesh)), [mean, swapped, x @ w])
+
+
+@pytest.mark.gpu
+def test_fixtures_run(run_ranks, tmp_path):
+    run_ranks(run_fixtures, RANKS, environment={"JAX_EXT_CACHE_DIR": str(tmp_path / "empty")})
+
+
+def store_or_load():
+    path, mesh = Path(os.environ["FOLDER"], f"exported{jax.process_index()}"), world()
+    operands = on_mesh(mesh)
+    with jax.default_device(jax.local_devices(backend="cpu")[0]):
+        want = expected_on_ranks()
+        product = jnp.matmul(*OPERANDS)
+    if loads := path.exists():
+        forbid_compiling()
+    else:
+        path.write_bytes(export(on_ranks(mesh), *operands).serialize())
+
+    events = []
+    jax.monitoring.register_event_listener(lambda event, **_: events.append(event))
+    both = jax.jit(lambda x, w: (on_ranks(mesh)(x, w), jax_ext.matmul(x, w)))
+    program = both.lower(*operands).compile()
+    assert ("/jax/compilation_cache/cache_hits" in events) == loads or jax.process_index(), events
+    assert_shards(program(*operands), (want, product))
+    assert_shards(jax.export.deserialize(bytearray(path.read_bytes())).call(*operands), want)
+
+
+@pytest.mark.gpu
+def test_fresh_processes_compile_no_cuda(run_ranks, tmp_path):
+    environment = {
+        "FOLDER": str(tmp_path),
+        "JAX_COMPILATION_CACHE_DIR": str(tmp_path / "jax"),
+        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+    }
+    for _ in range(2):
+        run_ranks(store_or_load, RANKS, environment=environment)

@@ -1,0 +1,71 @@
+"""`ragged_all_to_all` with random slices, and with bad ones."""
+
+import os
+import re
+
+import jax
+import numpy as np
+import pytest
+from support.arrays import assert_equal, whole_numbers
+from support.mesh import assert_shards, line, per_rank, world
+
+from ops.ragged_all_to_all.cases import (
+    BAD_SLICES,
+    bad_slices_fail_on_every_rank,
+    expect_fetched,
+    expect_sent,
+    random_slices,
+    send,
+    send_bad_slices,
+)
+
+
+def test_bad_slices_on_cpu_devices():
+    bad_slices_fail_on_every_rank(line())
+    for vector, entry, words in BAD_SLICES:
+        with pytest.raises(Exception, match=words):
+            run = jax.vmap(send, axis_name="x")
+            jax.block_until_ready(run(*send_bad_slices(3, vector, entry)))
+
+
+def bad_slices_reach_the_kernel():
+    vector, entry, words = BAD_SLICES[int(os.environ["CASE"])]
+    mesh, last = world(), jax.device_count() - 1
+    arrays = send_bad_slices(mesh.size, vector, entry, per_peer=600)
+    if on_all := vector == 3:  # In different blocks, each of which hears of the other's fault.
+        arrays[-1][0, 0] = entry
+    with pytest.raises(jax.errors.JaxRuntimeError) as caught:
+        jax.block_until_ready(per_rank(mesh, send)(*arrays))
+    if on_all:
+        last = jax.process_index()
+    elif jax.process_index() < jax.process_count() - 1:
+        last, words = jax.process_index(), f"rank {last} found a fault"
+    assert re.search(f"'jax_ext_ragged_all_to_all' on rank {last}, .*{words}", str(caught.value))
+    os._exit(0)  # The GPU's context has ended.
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("case", ["1", "7", "8"])
+def test_kernel_refuses_bad_slices(run_ranks, case):
+    run_ranks(bad_slices_reach_the_kernel, 2, environment={"CASE": case})
+
+
+@pytest.mark.several_gpus
+def test_kernel_refuses_bad_slices_in_one_process(run_alone):
+    run_alone(bad_slices_reach_the_kernel, CASE="7")
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_random_slices(seed):
+    random = np.random.default_rng(seed)
+    size, sent = int(random.integers(2, 5)), int(random.integers(4, 40))
+    slices, rows = random_slices(seed, size, random.integers(1, 4), sent, bool(seed % 2))
+    operand, output = (whole_numbers(n, (size, n, 3), np.float32, 99) for n in (sent, rows))
+
+    def body(operand, output, *slices):
+        y, backward = jax.vjp(lambda x: send(x, output, *slices), operand)
+        return y, backward(output)[0]
+
+    want = expect_sent(operand, output, *slices), expect_fetched(output, sent, *slices)
+    assert_shards(per_rank(line(size), body)(operand, output, *slices), want)
+    assert_equal(jax.jit(jax.vmap(body, axis_name="x"))(operand, output, *slices), want)

@@ -1,0 +1,163 @@
+"""Every tiling of the grouped kernels, on seeded shapes with ragged edges."""
+
+import functools
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from support.arrays import assert_equal, poisoned, whole_numbers
+from support.grouped import dequantized, exact_fp8, grouped_outer, grouped_product, random_sizes
+from support.kernels import machine_code, spills
+
+import jax_ext
+from jax_ext._gemm.config import Problem, Tiling
+from jax_ext._gemm.search import candidates
+from jax_ext._ops.fp8.launch import _TILES, multiply_scaled
+from jax_ext._ops.ragged_dot.launch import GroupedParams, RowTiling, multiply_rows
+from jax_ext._ops.ragged_dot.weight_gradient import contract_rows
+
+BF16, F32 = np.dtype(jnp.bfloat16), np.dtype(np.float32)
+
+ROW_TILINGS = [RowTiling(*pair) for pair in itertools.product([64, 128, 256], [1, 2])]
+OUTER_TILINGS = [t for t in candidates(Problem(4096, 4096, 4096)) if t.split_k == 1]
+FP8_TILINGS = [Tiling(*tile, *cluster) for tile in _TILES for cluster in [(2, 1), (1, 2), (1, 1)]]
+
+
+def name(tiling):
+    return "-".join(map(str, tiling))
+
+
+def problems(rng, groups=9):
+    """Rows, K, N and sizes: with more tiles than blocks, of many steps and of one."""
+    # An odd and an even number of blocks across, whether those have 64 columns or 128.
+    for k, n in [(rng.integers(800, 1000), 1280), (rng.integers(1, 64), 1216)]:
+        rows = int(rng.integers(4000, 5000))
+        yield rows, int(k), n + int(rng.integers(1, 63)), random_sizes(rng, rows, groups)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tiling", ROW_TILINGS, ids=name)
+@pytest.mark.parametrize(
+    "form",
+    [GroupedParams(BF16), GroupedParams(BF16, True), GroupedParams(F32)],
+    ids=["nn", "nt", "f32"],
+)
+def test_rows(tiling, form):
+    rng = np.random.default_rng(ROW_TILINGS.index(tiling))
+    for rows, k, n, sizes in problems(rng):
+        x, w = whole_numbers(rng, (rows, k)), whole_numbers(rng, (len(sizes), k, n))
+
+        def run(x, w, sizes):
+            return multiply_rows(x, [w], [sizes], form, tiling)[0]
+
+        got = poisoned(run, x, w.mT if form.transpose_weights else w, sizes)
+        assert_equal(got, grouped_product(x, w, sizes).astype(form.dtype))
+
+
+@pytest.mark.gpu
+def test_every_height_of_a_group():
+    sizes = np.random.default_rng(0).permutation(300).astype(np.int32)
+    x, w = whole_numbers(0, (sizes.sum(), 72)), whole_numbers(1, (300, 72, 256))
+    (got,) = multiply_rows(x, [w], [sizes], GroupedParams(BF16), RowTiling(256, 2))
+    assert_equal(got, grouped_product(x, w, sizes).astype(BF16))
+    got = contract_rows(x, x, [sizes], 300)
+    assert_equal(got, grouped_outer(x, x, sizes).astype(BF16))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tiling", ROW_TILINGS, ids=name)
+@pytest.mark.parametrize("grouped", [True, False])
+def test_gated(tiling, grouped):
+    rng = np.random.default_rng(ROW_TILINGS.index(tiling))
+    form = GroupedParams(BF16, activation="relu", keep_factors=True)
+    for rows, k, n, sizes in problems(rng, 9 if grouped else 1):
+        x, ws = whole_numbers(rng, (rows, k)), whole_numbers(rng, (2, len(sizes), k, n))
+        got = multiply_rows(x, list(ws), [sizes] if grouped else [], form, tiling)
+        gate, up = (grouped_product(x, w, sizes if grouped else [rows]).astype(BF16) for w in ws)
+        assert_equal(got, [np.maximum(gate, 0).astype(BF16) * up, gate, up])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tiling", OUTER_TILINGS, ids=name)
+def test_outer(tiling):
+    rng = np.random.default_rng(OUTER_TILINGS.index(tiling))
+    rows, m, n = rng.integers((2000, 520, 520), (3000, 800, 800)).tolist()
+    a, b = whole_numbers(rng, (rows, m)), whole_numbers(rng, (rows, n))
+    sizes = random_sizes(rng, rows, 20)
+    run = functools.partial(contract_rows, held=20, tiling=tiling)
+    assert_equal(poisoned(run, a, b, [sizes]), grouped_outer(a, b, sizes).astype(BF16))
+    if OUTER_TILINGS.index(tiling) % 3 == 0:
+        wide = poisoned(functools.partial(run, dtype=F32), a, b, [sizes])
+        assert_equal(wide, grouped_outer(a, b, sizes))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tiling", FP8_TILINGS, ids=name)
+@pytest.mark.parametrize("grouped", [True, False])
+def test_fp8(tiling, grouped):
+    rng = np.random.default_rng(FP8_TILINGS.index(tiling))
+    for dtype, (rows, k, n, sizes) in zip(
+        [BF16, F32], problems(rng, 9 if grouped else 1), strict=True
+    ):
+        x, w = exact_fp8(rng, (rows, k), (1, 128)), exact_fp8(rng, (len(sizes), n, k), (128, 128))
+        run = functools.partial(multiply_scaled, dtype=dtype, tiling=tiling)
+        wide = dequantized(*x, (1, 128)), dequantized(*w, (128, 128)).mT
+        want = grouped_product(*wide, sizes if grouped else [rows])
+        assert_equal(poisoned(run, *x, *w, [sizes] if grouped else []), want.astype(dtype))
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_random_shapes_with_the_chosen_tilings(platform, seed):
+    rng = np.random.default_rng(seed)
+    rows, k, n, groups = np.exp(rng.uniform(0, np.log([3000, 600, 3000, 12]))).astype(int).tolist()
+    sizes = random_sizes(rng, rows, groups)
+    x, ws = whole_numbers(rng, (rows, k)), whole_numbers(rng, (2, groups, k, n))
+    y, backward = jax.vjp(lambda w: jax_ext.ragged_dot(x, w, sizes), ws[0])
+    dy = whole_numbers(rng, y.shape)
+    assert_equal(y, grouped_product(x, ws[0], sizes).astype(BF16))
+    assert_equal(backward(dy)[0], grouped_outer(x, dy, sizes).astype(BF16))
+
+    gate, up = (np.float32(x) @ np.float32(ws[:, 0])).astype(BF16)
+    got = poisoned(functools.partial(jax_ext.gated_matmul, activation="relu"), x, *ws[:, 0])
+    assert_equal(got, np.maximum(gate, 0).astype(BF16) * up)
+
+    a, b = exact_fp8(rng, (rows, k), (1, 128)), exact_fp8(rng, (n, k), (128, 128))
+    want = dequantized(*a, (1, 128)) @ dequantized(*b, (128, 128)).T
+    assert_equal(poisoned(jax_ext.fp8.matmul, a, b), want.astype(BF16))
+
+
+def assert_pipelined(code):
+    assert not spills(code)
+    assert "UTMALDG" in code
+    # ptxas waits after every instruction when it serialises them.
+    assert code.count("GMMA.") > 2 * code.count("WARPGROUP.DEPBAR") > 0
+
+
+X = jax.ShapeDtypeStruct((8192, 2048), BF16)
+SIZES = jax.ShapeDtypeStruct((8,), np.int32)
+
+
+@pytest.mark.parametrize(
+    "form",
+    [GroupedParams(BF16), GroupedParams(F32, True), GroupedParams(BF16, False, "gelu", True)],
+)
+def test_rows_neither_spill_nor_serialise(form):
+    def run(x, w, sizes):
+        return multiply_rows(x, [w, w], [sizes], form, RowTiling(256, 2))
+
+    assert_pipelined(machine_code(run, X, jax.ShapeDtypeStruct((8, 2048, 2048), BF16), SIZES))
+
+
+@pytest.mark.parametrize("dtype", [BF16, F32])
+def test_outer_neither_spills_nor_serialises(dtype):
+    run = functools.partial(contract_rows, held=8, tiling=Tiling(128, 256, 2), dtype=dtype)
+    assert_pipelined(machine_code(run, X, X, [SIZES]))
+
+
+@pytest.mark.parametrize("dtype", [BF16, F32])
+def test_fp8_neither_spills_nor_serialises(dtype):
+    run = functools.partial(multiply_scaled, dtype=dtype, tiling=FP8_TILINGS[0])
+    operands = *exact_fp8(0, (256, 256), (1, 128)), *exact_fp8(0, (256, 256), (128, 128))
+    assert_pipelined(machine_code(run, *operands, []))

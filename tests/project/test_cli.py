@@ -1,0 +1,294 @@
+"""python -m jax_ext: doctor, selftest and bench."""
+
+import json
+import os
+import re
+from types import SimpleNamespace
+
+import jax
+import local_ranks
+import numpy as np
+import pytest
+from support import seats
+from support.programs import run_python
+
+import jax_ext
+from jax_ext._cli import bench_cases, checks, doctor, job, libraries, nccl_probe
+from jax_ext._cli.main import main
+
+# It joins the job itself, by the flags.
+ONE_OF_A_JOB = f"""
+import os, runpy, sys
+import jax, jax_ext
+from jax_ext._cli.main import main
+
+runpy.run_path({local_ranks.__file__!r})["keep_cpu_collectives_on_loopback"]()
+port, count, index, os.environ["JAX_LOCAL_DEVICE_IDS"] = os.environ["LOCAL_RANKS"].split()
+exec(os.environ["BEFORE"])
+flags = ["--coordinator", "127.0.0.1:" + port, "--processes", count, "--process-id", index]
+sys.exit(main(sys.argv[1:] + flags))
+"""
+
+
+def command(*arguments, **settings):
+    return run_python("-P", "-m", "jax_ext", *arguments, env=os.environ | settings)
+
+
+@pytest.fixture
+def as_a_job(default_device, tmp_path):
+    """Runs a command in several processes. Returns their exit codes, and process 0's output."""
+
+    def run(processes, *arguments, before=""):
+        with seats.taken(processes), (tmp_path / "first.log").open("w+") as log:
+            codes = local_ranks.run(
+                ["-P", "-c", ONE_OF_A_JOB, *map(str, arguments)],
+                processes,
+                gpus=jax.device_count() if default_device.platform == "gpu" else 0,
+                deadline_s=280,
+                logs=[log, *[None] * (processes - 1)],
+                environment={"BEFORE": before},
+            )
+            log.seek(0)
+            print(text := log.read())
+        return codes, text
+
+    return run
+
+
+@pytest.fixture
+def here(monkeypatch, capsys):
+    """Runs a command in this process, on its CPU devices."""
+    if jax.default_backend() != "cpu":
+        pytest.skip("a command takes the GPU if there is one")
+    monkeypatch.setattr(os, "environ", dict(os.environ))
+    monkeypatch.setattr(libraries, "why_no_gpu", lambda: None)
+    return lambda *arguments: (main(list(map(str, arguments))), capsys.readouterr().out)
+
+
+def test_doctor_gives_a_fix_for_each_thing_missing():
+    run = command("doctor", JAX_PLATFORMS="cpu", JAX_EXT_TIMEOUT_S="soon", NCCL_WIN_ENABLE="0")
+    assert run.returncode == 1
+    assert re.search(r"MISSING GPU .*\n +Fix: .*unset JAX_PLATFORMS", run.stdout)
+    assert re.search(r"MISSING setting +JAX_EXT_TIMEOUT_S=soon", run.stdout)
+    assert re.search(r"note +setting +NCCL_WIN_ENABLE=0\n +Fix: unset it", run.stdout)
+    assert not re.search(r"MISSING.*\n(?! +Fix: \S)", run.stdout)
+    assert re.search(rf"ok +JAX +{jax.__version__}", run.stdout)
+    assert re.search(r"ok +NVRTC +13\.\d+ +/.*libnvrtc", run.stdout)
+    assert re.search(r"NCCL +2\.\d+\.\d+ +/.*libnccl", run.stdout)
+
+
+@pytest.mark.parametrize(
+    ("answer", "statuses"),
+    [
+        (nccl_probe.Answer(None, True), ["ok", "ok"]),
+        (nccl_probe.Answer(None, False), ["ok", "note"]),
+        (nccl_probe.Answer("no peer access", False), ["MISSING", "note"]),
+        (RuntimeError("NCCL did not answer"), ["MISSING", "note"]),
+        ("exclusive", ["note", "note"]),
+    ],
+)
+def test_doctor_reports_what_nccl_says_of_two_gpus(monkeypatch, answer, statuses):
+    def ask(*_):
+        if isinstance(answer, Exception):
+            raise answer
+        return answer
+
+    monkeypatch.setattr(nccl_probe, "ask", ask)
+    monkeypatch.setattr(libraries, "is_exclusive", lambda _: answer == "exclusive")
+    monkeypatch.setattr(doctor._views, "ordinal", int)
+    findings = list(doctor._nccl_support("libnccl.so.2", [0, 1]))
+    assert [finding.status for finding in findings] == statuses
+
+
+@pytest.mark.gpu
+def test_doctor_on_a_gpu():
+    run = command("doctor")
+    print(run.stdout)
+    assert run.returncode == 0, run.stderr
+    for line in [r"driver +\d+.*libcuda", "GPU 0 .*sm_90", "compile +works", "device API +reaches"]:
+        assert re.search(f"ok +{line}", run.stdout)
+    assert re.search("multimem +(absent|reaches)", run.stdout)
+    assert "device API cannot reach" in command("doctor", NCCL_CUMEM_ENABLE="0").stdout
+
+
+def test_every_operation_has_a_check_and_a_time():
+    assert set(jax_ext.__all__) - set(checks.operations()) == {"CompileError", "explain"}
+    homes = {name: getattr(value, "__module__", "") for name, value in vars(jax_ext).items()}
+    operations = {name for name, home in homes.items() if "._ops." in home} - {"collective_tuning"}
+    assert set(bench_cases.operations()) == operations | {"fp8"}
+
+
+def test_selftest_on_cpu_devices_says_that_no_kernel_ran():
+    run = command("selftest", JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="4")
+    assert run.returncode == 0, run.stdout + run.stderr
+    assert "1 not checked, 0 faults" in run.stdout
+    assert "only the lax route, and no kernel" in run.stdout
+    assert "100%" in run.stderr
+
+
+def test_selftest_that_checks_nothing_fails():
+    run = command("selftest", "psum", JAX_PLATFORMS="cpu")
+    assert run.returncode == 1
+    assert re.search("not checked +psum .*needs 2 devices or more", run.stdout)
+
+
+@pytest.mark.parametrize("name", ["selftest", "bench"])
+def test_the_cpu_is_not_taken_unasked(name):
+    run = command(name, JAX_PLATFORMS="", CUDA_VISIBLE_DEVICES="")
+    assert run.returncode == 1
+    assert "python -m jax_ext doctor" in run.stderr
+
+
+def test_selftest_goes_on_after_a_wrong_result(here, monkeypatch):
+    monkeypatch.setattr(jax_ext, "psum", jax_ext.pmax)
+    code, text = here("selftest", "psum", "pmin")
+    assert code == 1
+    assert re.search(r"FAULT in psum \(4 KiB\): .* values wrong", text)
+    assert "3 passed, 0 not checked, 3 faults" in text
+
+
+def test_selftest_reports_an_exception(here, monkeypatch):
+    monkeypatch.setattr(jax_ext, "ppermute", lambda *_: 1 / 0)
+    code, text = here("selftest", "ppermute")
+    assert code == 1
+    assert "ZeroDivisionError" in text
+
+
+def test_selftest_reports_another_process_fault(as_a_job):
+    # Process 1 alone expects something else.
+    before = "import numpy\nif index == '1': numpy.roll = lambda x, *_: x"
+    codes, text = as_a_job(2, "selftest", "ppermute", "pmin", before=before)
+    assert 1 in codes
+    assert "FAULT in ppermute (4 KiB): in process 1" in text
+
+
+def test_selftest_ends_when_one_process_leaves_a_collective(as_a_job):
+    before = (
+        "from jax_ext._cli.checks import check\nif index == '0': check.on_ranks = lambda *_: 1 / 0"
+    )
+    codes, text = as_a_job(2, "selftest", "pmax", before=before)
+    assert codes[0] == 1
+    assert "ZeroDivisionError" in text
+
+
+def test_processes_may_have_unequal_devices(as_a_job):
+    before = "jax.config.update('jax_num_cpu_devices', 2 + 2 * int(index))"
+    assert as_a_job(2, "selftest", "ppermute", before=before)[0] == [0, 0]
+
+
+def test_processes_that_took_the_same_gpu_are_told_what_to_set(monkeypatch):
+    monkeypatch.setattr(job, "gather", lambda _: [["GPU-0", "GPU-1"]] * 2)
+    monkeypatch.setattr(job, "on_gpus", lambda: False)
+    with pytest.raises(SystemExit, match=r"same GPU.*JAX_LOCAL_DEVICE_IDS"):
+        job.hardware()
+
+
+def test_any_team_may_be_the_one_that_spans_hosts():
+    devices = [SimpleNamespace(partition_index=at // 8) for at in range(15)]
+    assert job.spans_hosts(SimpleNamespace(devices=np.reshape(devices, (3, 5))))
+
+
+def test_unfused_operations_neither_pass_nor_are_timed(here, monkeypatch):
+    monkeypatch.setattr(job, "on_gpus", lambda: True)
+    monkeypatch.setattr(libraries, "gpu_uuid", str)
+    os.environ["NCCL_HOSTID"] = "one"
+    for name, verdict in [("selftest", "FAULT.*cannot run:"), ("bench", "Not timed, as")]:
+        code, text = here(name, "psum_rms_norm")
+        assert code == 1
+        assert re.search(f"{verdict} NCCL_HOSTID is set", text)
+
+
+@pytest.mark.gpu
+def test_selftest_on_a_gpu():
+    run = command("selftest")
+    assert run.returncode == 0, run.stdout + run.stderr
+    for name in ["matmul", "ragged_dot", "gated_matmul", "fp8", "kernel", "symmetric"]:
+        assert re.search(f"passed +{name} ", run.stdout)
+
+
+@pytest.mark.gpu
+def test_selftest_in_four_processes(as_a_job):
+    codes, text = as_a_job(4, "selftest")
+    assert codes == [0] * 4
+    assert all("multimem" in line for line in re.findall("^not checked.*", text, re.MULTILINE))
+
+
+@pytest.mark.gpu
+def test_selftest_fails_if_nccl_did_the_work(as_a_job):
+    before = "os.environ['NCCL_WIN_ENABLE'] = '0'"
+    codes, text = as_a_job(2, "selftest", "ppermute", before=before)
+    assert 1 in codes
+    assert "our kernels did not run" in text
+
+
+def wrong_on_the_last_device(x, axis_name):
+    return jax.lax.psum(x, axis_name) + (jax.lax.axis_index(axis_name) == 3)
+
+
+@pytest.mark.parametrize("wrong", [False, True])
+def test_bench_writes_a_table_and_json(here, monkeypatch, tmp_path, wrong):
+    monkeypatch.setattr(bench_cases, "MESSAGE_KIB", [16])
+    if wrong:
+        monkeypatch.setattr(jax_ext, "psum", wrong_on_the_last_device)
+    code, text = here("bench", "psum", "--json", tmp_path / "times.json")
+    report = json.loads((tmp_path / "times.json").read_text())
+    (row,) = report["results"]
+    assert (code, row["results_agree"]) == (wrong, not wrong)
+    assert row["speedup"] == row["lax_us"] / row["ours_us"]
+    assert re.search(rf"psum +16 KiB +{row['ours_us']:.1f} +{row['lax_us']:.1f}", text)
+    assert "no kernel was timed" in report["caveats"][0]
+
+
+LAX_FAILS_IN_PROCESS_1 = """
+from jax_ext._cli import bench_cases
+bench_cases.DENSE = [(8, 8, 8)]
+def fail(*_): raise jax.errors.JaxRuntimeError("out of memory")
+cases = [next(bench_cases.products())._replace(**{"lax": fail} if index == "1" else {})]
+bench_cases.products = lambda: cases
+"""
+
+
+def test_bench_stays_in_step_when_lax_fails_in_one_process(as_a_job):
+    codes, text = as_a_job(2, "bench", "matmul", before=LAX_FAILS_IN_PROCESS_1)
+    assert codes == [0, 0]
+    assert "lax failed: out of memory" in text
+
+
+@pytest.mark.gpu
+def test_bench_in_two_processes(as_a_job, tmp_path):
+    before = "from jax_ext._cli import bench_cases as b; b.MESSAGE_KIB, b.NORM_ROWS = [16], [1]"
+    arguments = "bench", "psum", "psum_rms_norm", "--json", tmp_path / "times.json"
+    codes, _ = as_a_job(2, *arguments, before=before)
+    assert codes == [0, 0]
+    report = json.loads((tmp_path / "times.json").read_text())
+    notes = ["shared GPU"] * (jax.device_count() == 1)
+    assert [(row["results_agree"], row["notes"]) for row in report["results"]] == [
+        (True, notes)
+    ] * 2
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("selftest sum", "OPERATION is 'sum'; use some of matmul"),
+        ("selftest --processes 2", "give all of --coordinator"),
+        ("bench --coordinator localhost --processes 2 --process-id 0", "use HOST:PORT"),
+        ("bench --coordinator localhost:1 --processes 0 --process-id 0", "--processes is 0"),
+        ("bench --coordinator localhost:1 --processes 2 --process-id 2", "--process-id is 2"),
+        ("bench --json /no/such/folder/times.json", "a folder that exists"),
+    ],
+)
+def test_bad_arguments(monkeypatch, capsys, arguments, message):
+    monkeypatch.delattr(jax.distributed, "initialize")
+    with pytest.raises(SystemExit, match="2"):
+        main(arguments.split())
+    assert message in capsys.readouterr().err
+
+
+def test_distributed_leaves_the_detection_to_jax(monkeypatch, here):
+    calls = []
+    monkeypatch.setattr(
+        jax.distributed, "initialize", lambda *a, **k: calls.append([*a, *k.values()])
+    )
+    assert here("selftest", "from_numpy", "--distributed")[0] == 0
+    assert calls == [[None] * 5]
