@@ -83,19 +83,11 @@ def listing_headers(opened: set[str]) -> Iterator[str]:
 
 
 def assemble_ptx(ptx: str, name: str, architecture: str) -> bytes:
-    linker = nvjitlink.create(1, [f"-arch={architecture}"])
+    from cuda.core import Linker, LinkerOptions, ObjectCode  # It takes long to import.
+
+    code = ObjectCode.from_ptx(ptx.encode() + b"\0", name=f"{name}.ptx")
     try:
-        data = ptx.encode() + b"\0"
-        nvjitlink.add_data(linker, nvjitlink.InputType.PTX, data, len(data), f"{name}.ptx")
-        nvjitlink.complete(linker)
-        cubin = bytearray(nvjitlink.get_linked_cubin_size(linker))
-        nvjitlink.get_linked_cubin(linker, cubin)
-        return bytes(cubin)
-    except nvjitlink.nvJitLinkError:
-        log = bytearray(nvjitlink.get_error_log_size(linker))
-        nvjitlink.get_error_log(linker, log)
-        raise CompileError(
-            f"the PTX of kernel '{name}' did not assemble:\n{log[:-1].decode()}"
-        ) from None
-    finally:
-        nvjitlink.destroy(linker)
+        return bytes(Linker(code, options=LinkerOptions(arch=architecture)).link("cubin").code)
+    except nvjitlink.nvJitLinkError as error:
+        log = str(error).rstrip("\0")
+        raise CompileError(f"the PTX of kernel '{name}' did not assemble:\n{log}") from None

@@ -1,4 +1,7 @@
-"""One compilation by NVRTC. Also a script, so it imports nothing of the package."""
+"""One compilation by NVRTC. Also a script, so it imports nothing of the package.
+
+cuda.core's `Program` takes neither headers from memory nor options as users spell them.
+"""
 
 import ctypes
 import pickle
