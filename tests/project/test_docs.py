@@ -1,11 +1,15 @@
 """The manual: its Python snippets run, its links lead somewhere, and it leaves nothing out."""
 
+import inspect
 import re
 from pathlib import Path
 
 import pytest
 
+import jax_ext
+
 ROOT = Path(__file__).parents[2]
+API, SUPPORT = "docs/reference/api.md", "docs/reference/support.md"
 
 PAGES = {
     str(page.relative_to(ROOT)): page.read_text()
@@ -37,6 +41,33 @@ def test_links_lead_somewhere(page):
             titles = re.findall(r"^#+ (.*)", prose(target.read_text()).lower(), re.MULTILINE)
             anchors = [re.sub(r"[^\w -]", "", title).replace(" ", "-") for title in titles]
             assert anchors.count(anchor) == 1, (target, anchor)
+
+
+def public(module, prefix=""):
+    for name in module.__all__:
+        value = getattr(module, name)
+        yield from (
+            public(value, f"{name}.") if inspect.ismodule(value) else [(prefix + name, value)]
+        )
+
+
+def test_the_readme_lists_every_page():
+    listed = {target for target, _ in links("README.md")}
+    assert [page for page in PAGES if (ROOT / page).resolve() not in listed] == ["README.md"]
+
+
+def test_the_api_reference_has_every_public_name():
+    rows = re.findall(r"^\| \[`([\w.]+)`\]\(\.\./\.\./(\S+)\)", PAGES[API], re.MULTILINE)
+    assert dict(rows) == {
+        name: value.__module__.replace(".", "/") + ".py" for name, value in public(jax_ext)
+    }
+    assert [name for name, value in public(jax_ext) if not value.__doc__] == []
+
+
+def test_the_table_of_support_has_every_operation():
+    first_cells = "".join(re.findall(r"^\|[^|]*", PAGES[SUPPORT], re.MULTILINE))
+    operations = {name for name, value in public(jax_ext) if "._ops." in value.__module__}
+    assert operations - set(re.findall(r"`([\w.]+)`", first_cells)) == {"collective_tuning"}
 
 
 @pytest.mark.parametrize("page", SNIPPETS)
