@@ -15,7 +15,7 @@ class Buffer:
     """A row-major array in device memory. Two buffers are the same only if they are one object.
 
     A kernel's operands arrive as buffers. Make new ones for its outputs and scratch space; they
-    start out uninitialised.
+    start out uninitialised. Each has a `shape`, `dtype`, `ndim`, `size` and `nbytes`.
     """
 
     def __init__(self, shape: int | Sequence[int], dtype: DTypeLike) -> None:

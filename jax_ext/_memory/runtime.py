@@ -36,13 +36,14 @@ def memory_stats() -> dict[str, int]:
 
     If something is being freed, this waits up to a second for that.
 
-    Returns:
-      bytes_held: The size of the symmetric heaps.
-      bytes_in_use: The part of them that this process's arrays take.
-      windows: NCCL windows, on the heaps, the workspaces and XLA's collective memory.
-      workspace_bytes: The collectives' own memory.
-      host_bytes: The memory of `host_empty`.
-      modules: Loaded kernels.
+    The keys are:
+
+    - `bytes_held`: The size of the symmetric heaps.
+    - `bytes_in_use`: The part of them that this process's arrays take.
+    - `windows`: NCCL windows, on the heaps, the workspaces and XLA's collective memory.
+    - `workspace_bytes`: The collectives' own memory.
+    - `host_bytes`: The memory of `host_empty`.
+    - `modules`: Loaded kernels.
     """
     _native.wait_for_cleaner(_FREEING_SECONDS)
     counters = _native.counters()

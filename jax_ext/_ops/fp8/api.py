@@ -27,7 +27,7 @@ from jax_ext._ops.fp8.rules import fp8_p
 _LARGEST = float(jnp.finfo(E4M3).max)
 
 
-def quantize(x: ArrayLike, block: Block = OF_ROWS) -> tuple[jax.Array, jax.Array]:
+def quantize(x: ArrayLike, block: Block = (1, 128)) -> tuple[jax.Array, jax.Array]:
     """Rounds to e4m3, with a float32 scale for each block: `x` is about `values * scale`.
 
     Args:
