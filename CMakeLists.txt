@@ -11,7 +11,7 @@ execute_process(
           "import importlib.util as u; print(u.find_spec('jaxlib').submodule_search_locations[0])"
   OUTPUT_VARIABLE JAXLIB_DIR OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
 
-file(GLOB SOURCES CONFIGURE_DEPENDS ffi/core/*.cc ffi/runtime/*.cc ffi/handlers/*.cc ffi/bindings/*.cc)
+file(GLOB_RECURSE SOURCES CONFIGURE_DEPENDS ffi/core/*.cc ffi/runtime/*.cc ffi/handlers/*.cc ffi/bindings/*.cc)
 nanobind_add_module(_native STABLE_ABI NOMINSIZE ${SOURCES})
 target_include_directories(_native PRIVATE "${CMAKE_SOURCE_DIR}")
 target_include_directories(_native SYSTEM PRIVATE "${JAXLIB_DIR}/include")

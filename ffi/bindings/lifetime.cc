@@ -5,7 +5,7 @@
 #include <utility>
 
 #include "ffi/bindings/bindings.h"
-#include "ffi/runtime/cleaner.h"
+#include "ffi/runtime/base/cleaner.h"
 #include "ffi/runtime/runtime.h"
 
 namespace jax_ext {

@@ -10,7 +10,7 @@
 #include <bit>
 
 #include "ffi/bindings/bindings.h"
-#include "ffi/runtime/cleaner.h"
+#include "ffi/runtime/base/cleaner.h"
 #include "ffi/runtime/runtime.h"
 
 namespace jax_ext {

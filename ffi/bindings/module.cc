@@ -3,10 +3,10 @@
 
 #include "ffi/bindings/bindings.h"
 #include "ffi/include/jax_ext/abi/workspace_layout.h"
-#include "ffi/runtime/fault_reporter.h"
-#include "ffi/runtime/kernel_call.h"
-#include "ffi/runtime/nccl.h"
-#include "ffi/runtime/timeout.h"
+#include "ffi/runtime/base/timeout.h"
+#include "ffi/runtime/cuda/fault_reporter.h"
+#include "ffi/runtime/cuda/kernel_call.h"
+#include "ffi/runtime/nccl/api.h"
 
 namespace jax_ext {
 

@@ -6,7 +6,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "ffi/bindings/bindings.h"
-#include "ffi/runtime/team.h"
+#include "ffi/runtime/team/team.h"
 
 namespace jax_ext {
 namespace {

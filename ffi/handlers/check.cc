@@ -4,7 +4,7 @@
 
 #include "ffi/handlers/call.h"
 #include "ffi/handlers/handlers.h"
-#include "ffi/runtime/fault_reporter.h"
+#include "ffi/runtime/cuda/fault_reporter.h"
 
 namespace jax_ext {
 namespace {

@@ -3,7 +3,7 @@
 
 #include <span>
 
-#include "ffi/runtime/nccl.h"
+#include "ffi/runtime/nccl/api.h"
 #include "xla/ffi/api/collectives_c_api.h"
 
 namespace jax_ext {

@@ -2,7 +2,7 @@
 
 #include <utility>
 
-#include "ffi/runtime/cleaner.h"
+#include "ffi/runtime/base/cleaner.h"
 
 namespace jax_ext {
 

@@ -3,8 +3,8 @@
 
 #include <future>
 
-#include "ffi/runtime/heap.h"
-#include "ffi/runtime/team.h"
+#include "ffi/runtime/memory/heap.h"
+#include "ffi/runtime/team/team.h"
 
 namespace jax_ext {
 

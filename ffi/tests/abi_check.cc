@@ -8,9 +8,9 @@
 #include <type_traits>
 
 #include "ffi/core/packer.h"
-#include "ffi/runtime/driver.h"
-#include "ffi/runtime/nccl.h"
-#include "ffi/tests/check.h"
+#include "ffi/runtime/cuda/driver.h"
+#include "ffi/runtime/nccl/api.h"
+#include "ffi/testing/check.h"
 
 namespace driver = jax_ext::cuda;
 namespace ours = jax_ext::nccl;

@@ -1,9 +1,9 @@
 // Heaps in host memory. Each thread stands for a process.
-#include "ffi/runtime/heap.h"
+#include "ffi/runtime/memory/heap.h"
 
 #include <algorithm>
 
-#include "ffi/tests/check.h"
+#include "ffi/testing/check.h"
 
 using namespace jax_ext;
 

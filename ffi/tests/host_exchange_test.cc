@@ -1,10 +1,10 @@
-#include "ffi/runtime/host_exchange.h"
+#include "ffi/runtime/team/host_exchange.h"
 
 #include <unistd.h>
 
 #include <barrier>
 
-#include "ffi/tests/check.h"
+#include "ffi/testing/check.h"
 
 using namespace jax_ext;
 using namespace std::chrono_literals;

@@ -2,7 +2,7 @@
 #include <algorithm>
 #include <random>
 
-#include "ffi/tests/fake_programs.h"
+#include "ffi/testing/fake_programs.h"
 
 namespace {
 

@@ -1,7 +1,7 @@
 // What only a machine with several GPUs would show, on a fake one.
 #include <algorithm>
 
-#include "ffi/tests/fake_programs.h"
+#include "ffi/testing/fake_programs.h"
 
 namespace {
 

@@ -2,9 +2,9 @@
 
 #include <cstring>
 
-#include "ffi/runtime/device.h"
-#include "ffi/tests/check.h"
-#include "ffi/tests/fake_gpu.h"
+#include "ffi/runtime/cuda/device.h"
+#include "ffi/testing/check.h"
+#include "ffi/testing/fake_gpu.h"
 
 using namespace jax_ext;
 

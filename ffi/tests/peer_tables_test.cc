@@ -1,9 +1,9 @@
-#include "ffi/runtime/peer_tables.h"
+#include "ffi/runtime/team/peer_tables.h"
 
 #include <algorithm>
 #include <deque>
 
-#include "ffi/tests/check.h"
+#include "ffi/testing/check.h"
 
 using namespace jax_ext;
 

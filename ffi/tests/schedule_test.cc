@@ -5,7 +5,7 @@
 
 #include "ffi/include/jax_ext/gemm/scheduler/groups.h"
 #include "ffi/include/jax_ext/gemm/scheduler/raster.h"
-#include "ffi/tests/check.h"
+#include "ffi/testing/check.h"
 
 using namespace jax_ext::gemm;
 

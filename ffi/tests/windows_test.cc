@@ -1,10 +1,10 @@
-#include "ffi/runtime/windows.h"
+#include "ffi/runtime/nccl/windows.h"
 
 #include <algorithm>
 #include <deque>
 #include <random>
 
-#include "ffi/tests/check.h"
+#include "ffi/testing/check.h"
 
 using namespace jax_ext;
 

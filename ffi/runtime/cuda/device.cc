@@ -1,0 +1,175 @@
+#include "ffi/runtime/cuda/device.h"
+
+#include <algorithm>
+#include <cstdio>
+
+#include "ffi/runtime/cuda/fault_reporter.h"
+
+namespace jax_ext {
+namespace {
+
+using cuda::Check;
+using cuda::driver;
+
+int Volume(const std::array<unsigned, 3>& sides) { return sides[0] * sides[1] * sides[2]; }
+
+}  // namespace
+
+LoadedKernel::LoadedKernel(const KernelImage& image, int device_shared_bytes) {
+  cuda::Module module;
+  // The attribute's bytes have no particular alignment; the copy has an ELF file's.
+  Check(driver().load_module, &module, std::string(image.cubin).c_str());
+  module_.reset(module);
+  Check(driver().get_function, &function_, module, std::string(image.symbol).c_str());
+  int static_bytes;
+  Check(driver().function_attribute, &max_threads_, cuda::kFunctionMaxThreads, function_);
+  Check(driver().function_attribute, &static_bytes, cuda::kFunctionStaticSharedBytes, function_);
+  max_dynamic_shared_bytes_ = device_shared_bytes - static_bytes;
+  Check(driver().set_function_attribute, function_, cuda::kFunctionMaxDynamicSharedBytes,
+        max_dynamic_shared_bytes_);
+}
+
+void* LoadedKernel::FindVariable(const char* name) const {
+  void* address;
+  size_t size;
+  return driver().get_variable(&address, &size, module_.get(), name) ? nullptr : address;
+}
+
+void LoadedKernel::CheckFits(const LaunchShape& shape) const {
+  if (int threads = Volume(shape.block); threads > max_threads_) {
+    Fail("block has ", threads, " threads, but the kernel's registers and __launch_bounds__ allow ",
+         max_threads_, "; use a smaller block");
+  }
+  if (shape.shared_bytes > unsigned(max_dynamic_shared_bytes_)) {
+    Fail("shared_memory is ", shape.shared_bytes, " bytes, but this GPU has ",
+         max_dynamic_shared_bytes_, " beside the kernel's static shared memory; ask for less");
+  }
+}
+
+int LoadedKernel::BlocksPerMultiprocessor(const LaunchShape& shape) const {
+  int blocks;
+  Check(driver().resident_blocks, &blocks, function_, Volume(shape.block), shape.shared_bytes);
+  return blocks;
+}
+
+void LoadedKernel::Launch(const LaunchShape& shape, void** parameters, cuda::Stream stream) const {
+  cuda::LaunchAttribute attributes[2];
+  cuda::LaunchConfig config{{}, {}, shape.shared_bytes, stream, attributes, 0};
+  std::ranges::copy(shape.grid, config.grid);
+  std::ranges::copy(shape.block, config.block);
+  if (auto [x, y, z] = shape.cluster; x * y * z > 1) {
+    attributes[config.attribute_count++] = {cuda::kLaunchClusterDimension, {x, y, z}};
+  }
+  if (shape.start_early) {
+    attributes[config.attribute_count++] = {cuda::kLaunchProgrammaticSerialization, {1}};
+  }
+  Check(driver().launch, &config, function_, parameters, nullptr);
+}
+
+Device::Scope::Scope(const Device& device) : pushed_(!driver().push_context(device.context_)) {}
+
+Device::Scope::~Scope() {
+  cuda::Context popped;
+  if (pushed_) driver().pop_context(&popped);
+}
+
+Device::Device(int ordinal) : ordinal_(ordinal) {
+  Check(driver().device_get, &device_, ordinal);
+  multiprocessors_ = Attribute(cuda::kDeviceMultiprocessors);
+  Check(driver().retain_context, &context_, device_);
+}
+
+Device::~Device() {
+  {
+    Scope scope(*this);
+    kernels_.clear();
+    faults_.reset();
+  }
+  driver().release_context(device_);
+}
+
+uint64_t Device::PciAddress() const {
+  return uint64_t(Attribute(cuda::kDevicePciDomain)) << 16 | Attribute(cuda::kDevicePciBus) << 8 |
+         Attribute(cuda::kDevicePciDevice);
+}
+
+bool Device::MayUseAtomicsOn(uint64_t pci_address) const {
+  char text[32];
+  std::snprintf(text, sizeof text, "%x:%x:%x.0", unsigned(pci_address >> 16),
+                unsigned(pci_address >> 8 & 255), unsigned(pci_address & 255));
+  int peer, supported;
+  if (pci_address == PciAddress() || driver().device_at(&peer, text)) return true;
+  Check(driver().peer_attribute, &supported, cuda::kPeerNativeAtomics, device_, peer);
+  return supported;
+}
+
+FaultReporter& Device::faults() {
+  std::call_once(has_faults_, [&] { faults_ = std::make_unique<FaultReporter>(*this); });
+  return *faults_;
+}
+
+void Device::CheckAllBlocksResident(const LoadedKernel& kernel, const LaunchShape& shape) const {
+  int blocks = Volume(shape.grid);
+  if (blocks <= multiprocessors_) return;
+  if (int most = multiprocessors_ * kernel.BlocksPerMultiprocessor(shape); blocks > most) {
+    Fail("grid has ", blocks, " blocks, but those of a collective kernel must all run at once, ",
+         "and this GPU holds ", most, "; use fewer blocks that loop over the work");
+  }
+}
+
+int Device::Attribute(int attribute) const {
+  int value;
+  Check(driver().device_attribute, &value, attribute, device_);
+  return value;
+}
+
+void Device::CheckCanRun(const KernelImage& image) const {
+  constexpr int kOldestDriver = 13000;
+  int version;
+  Check(driver().version, &version);
+  if (version < kOldestDriver) {
+    Fail("the NVIDIA driver supports CUDA ", version / 1000, ".", version % 1000 / 10,
+         ", but jax_ext needs CUDA 13; install driver 580 or later");
+  }
+  int major = Attribute(cuda::kDeviceCapabilityMajor);
+  int minor = Attribute(cuda::kDeviceCapabilityMinor);
+  if (image.capability && (major != image.capability / 10 || minor < image.capability % 10)) {
+    Fail("the kernel was built for sm_", image.capability, ", but this GPU is sm_", major, minor,
+         "; lower the program again on this machine");
+  }
+}
+
+const LoadedKernel& Device::Load(const KernelImage& image) {
+  std::lock_guard lock(mutex_);
+  if (auto found = kernels_.find(image.digest); found != kernels_.end()) return found->second;
+  CheckCanRun(image);
+  Scope scope(*this);
+  int shared_bytes = Attribute(cuda::kDeviceMaxSharedBytes);
+  auto loaded = kernels_.try_emplace(std::string(image.digest), image, shared_bytes).first;
+  try {
+    if (void* variable = loaded->second.FindVariable("jax_ext_fault_note")) {
+      detail::FaultMessage* note = faults().NewNote();
+      faults().Remember(note, 0, image.name);
+      Fill(this, variable, &note, sizeof note);
+    }
+  } catch (...) {
+    kernels_.erase(loaded);
+    throw;
+  }
+  return loaded->second;
+}
+
+void EncodeWithDriver(const TensorMapFields& fields, void* address, void* descriptor) {
+  if (const auto& corners = fields.im2col) {
+    return Check(driver().encode_im2col, descriptor, fields.data_type, fields.rank, address,
+                 fields.dims.data(), fields.byte_strides.data(), corners->lower.data(),
+                 corners->upper.data(), fields.box[0], fields.box[1], fields.element_strides.data(),
+                 fields.interleave, fields.swizzle, fields.l2_promotion, fields.fill);
+  }
+  Check(driver().encode_tiled, descriptor, fields.data_type, fields.rank, address,
+        fields.dims.data(), fields.byte_strides.data(), fields.box.data(),
+        fields.element_strides.data(), fields.interleave, fields.swizzle, fields.l2_promotion,
+        fields.fill);
+}
+
+}  // namespace jax_ext

@@ -1,0 +1,90 @@
+#include "ffi/runtime/cuda/kernel_call.h"
+
+namespace jax_ext {
+namespace {
+
+// Calls on many shapes share one cubin, so it is kept once.
+std::shared_ptr<const std::string> KeepCubin(const std::string& digest, std::string_view cubin) {
+  static std::mutex mutex;
+  // Never destroyed: XLA's threads may still compile while the process exits.
+  static auto& cubins = *new std::map<std::string, std::weak_ptr<const std::string>>;
+  std::lock_guard lock(mutex);
+  auto kept = cubins[digest].lock();
+  if (!kept) {
+    cubins[digest] = kept = std::make_shared<const std::string>(cubin);
+    std::erase_if(cubins, [](const auto& entry) { return entry.second.expired(); });
+  }
+  return kept;
+}
+
+}  // namespace
+
+KernelCall::KernelCall(const Attributes& attributes) {
+  const int64_t format = attributes.Integer("format");
+  if (format < 1 || format > kFormatVersion) {
+    Fail("the program is stored in format ", format, ", but this jax_ext reads formats 1 to ",
+         kFormatVersion, "; upgrade jax_ext");
+  }
+  auto list = [&](std::string_view name) {
+    auto words = attributes.Words(name);
+    return std::vector(words.begin(), words.end());
+  };
+  auto optional_list = [&](std::string_view name) {
+    return attributes.Has(name) ? list(name) : std::vector<int64_t>();
+  };
+  auto triple = [&](std::string_view name) -> std::array<unsigned, 3> {
+    auto words = attributes.Words(name);
+    if (words.size() != 3) Fail("attribute '", name, "' must have three entries");
+    return {unsigned(words[0]), unsigned(words[1]), unsigned(words[2])};
+  };
+  name = attributes.Text("name");
+  shape = {triple("grid"), triple("block"), triple("cluster"),
+           unsigned(attributes.Integer("shared_memory")), attributes.Integer("start_early") != 0};
+  buffer_count_ = attributes.Integer("buffer_count");
+  parameters = DecodeParameters(attributes.Words("parameters"), buffer_count_);
+  digest_ = attributes.Text("digest");
+  symbol_ = attributes.Text("symbol");
+  cubin_ = KeepCubin(digest_, attributes.Text("cubin"));
+  capability_ = attributes.Integer("capability");
+  if (!attributes.Has("groups")) return;
+
+  collective = {list("groups"),
+                attributes.Integer("group_size"),
+                uint64_t(attributes.Integer("fingerprint")),
+                int(attributes.Integer("nccl_version")),
+                optional_list("host_call"),
+                optional_list("symmetric")};
+  if (format == 1) {  // It did not say, and this was its one built-in with atomics.
+    collective->uses_peer_atomics = symbol_ == "jax_ext_all_gather_matmul";
+  } else {
+    collective->uses_multimem = attributes.Integer("multimem");
+    collective->uses_peer_atomics = attributes.Integer("peer_atomics");
+  }
+  if (int64_t size = collective->group_size; size < 1 || collective->groups.size() % size != 0) {
+    Fail("the stored groups are not of size ", size);
+  }
+}
+
+void KernelCall::CheckCount(Buffers buffers) const {
+  if (buffers.size() < buffer_count_) {
+    Fail("the call has ", buffers.size(), " buffers, but was stored with ", buffer_count_);
+  }
+}
+
+const LoadedKernel& KernelCall::Load(Device& device) const {
+  const LoadedKernel& kernel = device.Load({digest_, *cubin_, symbol_, capability_, name});
+  kernel.CheckFits(shape);
+  return kernel;
+}
+
+const LoadedKernel& KernelCall::LoadSibling(Device& device, std::string_view symbol) const {
+  return device.Load({digest_ + std::string(symbol), *cubin_, symbol, capability_, name});
+}
+
+void KernelCall::Launch(Device& device, Buffers buffers, cuda::Stream stream, Peers* peers) const {
+  const LoadedKernel& kernel = Load(device);
+  PackedParameters packed(parameters, buffers, EncodeWithDriver, peers);
+  kernel.Launch(shape, packed.Addresses().data(), stream);
+}
+
+}  // namespace jax_ext

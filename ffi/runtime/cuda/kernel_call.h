@@ -1,0 +1,58 @@
+// A call of a kernel, read from the attributes of "Program format" in docs/architecture.md.
+#pragma once
+
+#include <optional>
+
+#include "ffi/runtime/cuda/device.h"
+
+namespace jax_ext {
+
+class Attributes {
+ public:
+  virtual bool Has(std::string_view name) const = 0;
+  virtual int64_t Integer(std::string_view name) const = 0;
+  virtual std::string_view Text(std::string_view name) const = 0;
+  virtual std::span<const int64_t> Words(std::string_view name) const = 0;
+
+ protected:
+  ~Attributes() = default;
+};
+
+// One run's addresses of a call's operands, then of its results.
+using Buffers = std::span<void* const>;
+
+class KernelCall {
+ public:
+  struct Collective {
+    std::vector<int64_t> groups;
+    int64_t group_size;
+    uint64_t fingerprint;
+    int nccl_version;
+    std::vector<int64_t> host_call;
+    std::vector<int64_t> symmetric;  // The shared buffers that must lie in a symmetric heap.
+    bool uses_multimem = true, uses_peer_atomics = false;
+  };
+
+  explicit KernelCall(const Attributes& attributes);
+
+  void CheckCount(Buffers buffers) const;
+
+  // Also checks that the launch fits the kernel.
+  const LoadedKernel& Load(Device& device) const;
+  // Another kernel of the same cubin.
+  const LoadedKernel& LoadSibling(Device& device, std::string_view symbol) const;
+  void Launch(Device& device, Buffers buffers, cuda::Stream stream, Peers* peers) const;
+
+  std::string name;
+  LaunchShape shape;
+  std::vector<Parameter> parameters;
+  std::optional<Collective> collective;
+
+ private:
+  std::string digest_, symbol_;
+  std::shared_ptr<const std::string> cubin_;
+  int64_t capability_;
+  size_t buffer_count_;
+};
+
+}  // namespace jax_ext

@@ -1,0 +1,46 @@
+#include "ffi/runtime/nccl/api.h"
+
+#include <thread>
+
+namespace jax_ext::nccl {
+namespace {
+
+std::string Dotted(int version) {
+  return Message(version / 10000, ".", version / 100 % 100, ".", version % 100);
+}
+
+}  // namespace
+
+const Api& api() {
+  static const Api loaded = [] {
+    void* library = FindLoadedNccl();
+    if (!library) Fail("JAX has not loaded NCCL; install jax_ext's cuda13 extra");
+    return Api{library};
+  }();
+  return loaded;
+}
+
+int LoadedVersion() {
+  int version = 0;
+  if (FindLoadedNccl()) api().version(&version);
+  return version;
+}
+
+std::optional<std::string> WhyOlderThan(int needed) {
+  int loaded;
+  api().version(&loaded);
+  if (loaded >= needed) return std::nullopt;
+  return Message("NCCL ", Dotted(loaded), " is loaded, and ", Dotted(needed),
+                 " is needed; upgrade nvidia-nccl-cu13, and check LD_LIBRARY_PATH");
+}
+
+void Finish(Comm comm, const char* call, Result result) {
+  // Making a window or a device communicator returns success even while its thread still works.
+  for (bool asks = comm && (!result || result == kInProgress); asks;) {
+    if (Result failure = api().async_error(comm, &result)) result = failure;
+    if ((asks = result == kInProgress)) std::this_thread::yield();
+  }
+  if (result) Fail(call, " failed: ", api().error_string(result), ". ", api().last_error(comm));
+}
+
+}  // namespace jax_ext::nccl

@@ -1,0 +1,131 @@
+#include "ffi/runtime/team/connection.h"
+
+#include "ffi/include/jax_ext/abi/workspace_layout.h"
+
+namespace jax_ext {
+namespace {
+
+using cuda::driver;
+
+size_t WorkspaceBytes(const Group& group) {
+  return detail::kBarrierBytes + detail::MailboxBytes(group.properties.ranks) +
+         sizeof(detail::ProgressCounters);
+}
+
+}  // namespace
+
+std::unique_ptr<Memory> Connection::NewWorkspace(Device& device, const Group& group) {
+  return std::make_unique<Memory>(&device, group.comm ? Memory::kShareable : Memory::kDevice,
+                                  WorkspaceBytes(group), counters.workspace_bytes);
+}
+
+Connection::Connection(Device& device, const Group& group, std::unique_ptr<Memory> workspace,
+                       cuda::Stream stream)
+    : device_(device), group_(group), workspace_(std::move(workspace)) {
+  cuda::Check(driver().fill, workspace_->data(), 0, WorkspaceBytes(group), stream);
+  cuda::Check(driver().synchronize_stream, stream);
+  Metadata metadata{};
+  TeamHeader& header = metadata.header;
+  header.rank = group.properties.rank, header.size = group.properties.ranks;
+  header.first_workspace = reinterpret_cast<char*>(workspace_->data());
+  if (group.comm) {
+    Window window = Register(workspace_allocation(), WorkspaceBytes(group));
+    workspace_window_ = window.handle;
+    witness_ = window.bases[header.rank];
+    witness_id_ = cuda::BufferId(witness_);
+    header.first_workspace = reinterpret_cast<char*>(window.bases[0]);
+    header.workspace_stride = window.bases[1] - window.bases[0];
+    space_ = WindowSpace(header.workspace_stride);
+    space_.Take(0, WorkspaceBytes(group));
+    for (int peer = 0; peer < header.size; ++peer) {
+      if (window.bases[peer] != window.bases[0] + peer * header.workspace_stride) {
+        Fail("this NCCL does not map the ranks at equal distances; upgrade jax_ext");
+      }
+    }
+  }
+  AddMetadata({}, metadata);
+}
+
+Connection::~Connection() {
+  Device::Scope scope(device_);
+  for (const auto& [variant, metadata] : metadata_) {
+    if (!variant.version || !CommunicatorLives()) continue;
+    nccl::api().destroy_device_comm(group_.comm, metadata.device_comm);
+  }
+  // The workspace's window goes last, as it is the witness.
+  for (const auto& [handle, _] : windows_) {
+    if (handle != workspace_window_) Release(handle);
+  }
+  Release(workspace_window_);
+}
+
+void Connection::Release(void* window) {
+  if (CommunicatorLives()) nccl::api().deregister_window(group_.comm, window);
+}
+
+// XLA destroys a communicator without telling us, and NCCL then frees what was made from it. Its
+// handles cannot be tested, but its mappings can: the driver never uses an id twice.
+bool Connection::CommunicatorLives() const {
+  return witness_id_ && cuda::BufferId(witness_) == witness_id_;
+}
+
+Connection::Metadata* Connection::FindMetadata(Variant variant) {
+  auto found = metadata_.find(variant);
+  return found == metadata_.end() ? nullptr : &found->second;
+}
+
+void Connection::CreateDeviceComm(Variant variant) {
+  if (FindMetadata(variant)) Fail("the ranks' kernels were built with different NCCL headers");
+  Metadata metadata = metadata_.at({});
+  if (group_.comm) {
+    if (auto reason = nccl::WhyOlderThan(variant.version)) Fail(*reason);
+    nccl::Requirements requirements;
+    requirements.version = variant.version;
+    requirements.lsa_barriers = detail::kMaxTeamBlocks;
+    requirements.lsa_multimem = variant.multimem;
+    nccl::Check(group_.comm, nccl::api().create_device_comm, group_.comm, &requirements,
+                metadata.device_comm);
+    space_.Take(space_.FindGap(WindowSpace::kGranule).value(), WindowSpace::kGranule);
+  }
+  AddMetadata(variant, metadata);
+}
+
+void Connection::AddMetadata(Variant variant, Metadata metadata) {
+  metadata.header.call = metadata.header.timeout_ns = 0;
+  metadata.header.fault_message = nullptr;
+  std::string_view bytes(reinterpret_cast<char*>(&metadata), offsetof(Metadata, hash));
+  metadata.hash = std::hash<std::string_view>()(bytes);
+  metadata_[variant] = metadata;
+}
+
+Allocation Connection::workspace_allocation() const {
+  return {workspace_->data(), WorkspaceBytes(group_), 0};
+}
+
+Window Connection::Register(const Allocation& allocation, size_t largest) {
+  const size_t offset = space_.FindGap(largest).value();
+  // Without the symmetric flag, which would promise NCCL's own collectives equal offsets.
+  constexpr int kFlags = 0;
+  Window window{};
+  nccl::Check(group_.comm, nccl::api().register_window, group_.comm, allocation.base,
+              allocation.size, &window.handle, kFlags);
+  if (!window.handle) Fail<NoDeviceApi>("NCCL registers no windows; check NCCL_WIN_ENABLE");
+  windows_.try_emplace(window.handle, offset);
+  space_.Take(offset, largest);
+  ++counters.registrations;
+  for (int peer = 0; peer < group_.properties.ranks; ++peer) {
+    void* address;
+    nccl::Check(group_.comm, nccl::api().peer_pointer, window.handle, 0, peer, &address);
+    window.bases[peer] = static_cast<std::byte*>(address);
+  }
+  return window;
+}
+
+void Connection::Deregister(const Window& window) {
+  Device::Scope scope(device_);
+  Release(window.handle);
+  space_.Give(windows_.at(window.handle).offset);
+  windows_.erase(window.handle);
+}
+
+}  // namespace jax_ext

@@ -1,0 +1,73 @@
+// All that one rank has made from a communicator: its workspace, windows and device communicators.
+#pragma once
+
+#include "ffi/runtime/cuda/memory.h"
+#include "ffi/runtime/nccl/window_space.h"
+#include "ffi/runtime/nccl/windows.h"
+#include "ffi/runtime/team/group.h"
+
+namespace jax_ext {
+
+// Thrown on every rank alike, when a group turns out to lack something that the device route needs.
+struct NoDeviceApi : std::runtime_error {
+  using runtime_error::runtime_error;
+};
+
+// Making things is collective. Freeing them is not, as a peer's mapping keeps the memory it needs.
+class Connection {
+ public:
+  // A kernel's `Team` argument.
+  struct alignas(16) Metadata {
+    TeamHeader header;
+    std::byte device_comm[1008];
+    size_t hash;  // Of the above, without what belongs to one call.
+  };
+
+  // Apart from the rest, since it can fail on one rank alone.
+  static std::unique_ptr<Memory> NewWorkspace(Device& device, const Group& group);
+
+  Connection(Device& device, const Group& group, std::unique_ptr<Memory> workspace,
+             cuda::Stream stream);
+  ~Connection();
+
+  // What a kernel needs of a device communicator.
+  struct Variant {
+    int version = 0;  // Of the NCCL headers that it was compiled with, or 0 if it takes none.
+    bool multimem = false;
+
+    auto operator<=>(const Variant&) const = default;
+  };
+  Metadata* FindMetadata(Variant variant);
+  // It takes the room of a window of one granule.
+  void CreateDeviceComm(Variant variant);
+
+  const WindowSpace& space() const { return space_; }
+  Allocation workspace_allocation() const;
+  // `largest` is the most that any rank gives, and must fit.
+  Window Register(const Allocation& allocation, size_t largest);
+  void Deregister(const Window& window);
+
+ private:
+  void AddMetadata(Variant variant, Metadata metadata);
+  void Release(void* window);
+  bool CommunicatorLives() const;
+
+  Device& device_;
+  const Group& group_;
+  std::unique_ptr<Memory> workspace_;
+  struct Registered {
+    explicit Registered(size_t offset) : offset(offset) {}
+
+    size_t offset;  // In the space.
+    Tally tally{counters.windows};
+  };
+  std::map<void*, Registered> windows_;  // By handle.
+  std::map<Variant, Metadata> metadata_;
+  WindowSpace space_{SIZE_MAX};
+  void* workspace_window_ = nullptr;
+  // Where NCCL maps our workspace, and the driver's id for that mapping.
+  void* witness_ = nullptr;
+  uint64_t witness_id_ = 0;
+};
+
+}  // namespace jax_ext

@@ -1,0 +1,358 @@
+#include "ffi/runtime/team/device_route.h"
+
+#include <algorithm>
+#include <bit>
+#include <utility>
+
+#include "ffi/runtime/base/timeout.h"
+
+namespace jax_ext {
+namespace {
+
+using cuda::driver;
+
+// Thrown on every rank alike, so the group can go on.
+struct Refusal : std::runtime_error {
+  using runtime_error::runtime_error;
+};
+
+struct NoRoomForWindow : Refusal {
+  using Refusal::Refusal;
+};
+
+}  // namespace
+
+DeviceRoute::DeviceRoute(Device& device, Group& group, const HeapIndex& heap_index,
+                         cuda::Stream stream)
+    : device_(device),
+      group_(group),
+      heap_index_(heap_index),
+      rank_(group.properties.rank),
+      size_(group.properties.ranks),
+      fault_note_(device.faults().NewNote(rank_)),
+      tables_(TableBackend()),
+      stream_(stream) {}
+
+void DeviceRoute::Connect(std::unique_ptr<Memory> workspace) {
+  xla_windows_.emplace(size_, WindowBackend());
+  connection_.emplace(device_, group_, std::move(workspace), stream_);
+}
+
+void DeviceRoute::Reconnect() {
+  DropWindows();
+  xla_windows_.reset();
+  connection_.reset();
+  std::unique_ptr<Memory> workspace;
+  try {
+    workspace = Connection::NewWorkspace(device_, group_);
+  } catch (const OutOfMemory&) {  // The others must hear of it before they wait inside NCCL.
+  }
+  if (std::ranges::any_of(Meet(workspace ? kNothing : kConnection), &Note::need)) {
+    Fail<Refusal>("out of memory: a rank has no room for its workspace; ", kHowToLeaveRoom);
+  }
+  Connect(std::move(workspace));
+}
+
+void DeviceRoute::DropWindows() {
+  cuda::Check(driver().synchronize_stream, stream_);
+  if (xla_windows_) xla_windows_->Clear();
+  while (!heap_windows_.empty()) ForgetSegment(heap_windows_.begin()->first);
+}
+
+// Each rank's NCCL places a new window in its own first gap, and multimem needs those to agree. So
+// all drop the segments that one has freed. No call of this run can use those.
+void DeviceRoute::AgreeOnHeapWindows() {
+  constexpr uint64_t kEnd = UINT64_MAX;
+  cuda::Check(driver().synchronize_stream, stream_);
+  for (uint64_t least = 0; least != kEnd;) {
+    auto next = heap_windows_.upper_bound(least);
+    auto tags = Gather(next == heap_windows_.end() ? kEnd : next->first);
+    least = std::ranges::min(tags);
+    if (std::ranges::max(tags) != least) ForgetSegment(least);
+  }
+}
+
+// If the windows' space is full, starts again with only those that this run needs.
+void DeviceRoute::WithRoom(auto body) try { body(); } catch (const NoRoomForWindow&) {
+  const KernelCall* const current = call_;
+  DropWindows();
+  ++pass_;
+  for (const auto& [call, buffers] : shared_in_run_) {
+    Select(call);
+    ShareBuffers(*call, buffers);
+  }
+  Select(current);
+  body();
+}
+
+void DeviceRoute::CheckRoom(size_t bytes) {
+  if (connection_->space().FindGap(bytes)) return;
+  Fail<NoRoomForWindow>("the program's shared buffers lie in allocations that do not fit NCCL's ",
+                        connection_->space().capacity(),
+                        " bytes for windows, where each takes the largest rank's ",
+                        "size; set NCCL_WIN_STRIDE to more bytes than that");
+}
+
+Window DeviceRoute::Register(const Allocation& allocation) {
+  const Allocation given = allocation.size ? allocation : connection_->workspace_allocation();
+  const size_t largest = std::ranges::max(Gather(given.size));
+  CheckRoom(largest);
+  return connection_->Register(given, largest);
+}
+
+void DeviceRoute::CreateDeviceComm() {
+  CheckRoom(WindowSpace::kGranule);
+  try {
+    connection_->CreateDeviceComm(variant_);
+  } catch (const std::exception& error) {
+    if (!variant_.multimem) throw;
+    const auto message = Message("NCCL could not set up multimem; set NCCL_NVLS_ENABLE=0 to go ",
+                                 "without it. ", error.what());
+    // A rank that NCCL has not refused is still waiting inside it.
+    constexpr Seconds kPatience(10);
+    const Note refused{fingerprint_, kDeviceComm, {}, 0};
+    try {
+      auto notes = group_.exchange->AllGather(refused, kPatience);
+      if (std::ranges::count(notes, kDeviceComm, &Note::need) != size_) throw error;
+    } catch (...) {
+      Fail(message);
+    }
+    Fail<Refusal>(message);
+  }
+}
+
+void DeviceRoute::CheckPeerAtomics() {
+  if (!group_.has_peer_atomics) {
+    const bool from_here = std::ranges::all_of(
+        Gather(device_.PciAddress()), [&](uint64_t peer) { return device_.MayUseAtomicsOn(peer); });
+    group_.has_peer_atomics = std::ranges::min(Gather(from_here));
+  }
+  if (*group_.has_peer_atomics) return;
+  Fail<Refusal>(
+      "it has atomics of system scope, which the link between these GPUs does not carry; ",
+      "use loads and stores on peers' memory and device scope on a rank's own, or ",
+      "export a stored program again");
+}
+
+void DeviceRoute::Select(const KernelCall* call) {
+  call_ = call;
+  fingerprint_ = call ? call->collective->fingerprint : 0;
+  variant_.version = call ? call->collective->nccl_version : 0;
+  // NCCL may refuse it, so only a kernel that uses it asks.
+  variant_.multimem =
+      variant_.version && group_.properties.multimem && call->collective->uses_multimem;
+}
+
+DeviceRoute::Need DeviceRoute::FindNeed(const Capture& capture) {
+  if (!connection_) return kConnection;
+  const auto* metadata = connection_->FindMetadata(variant_);
+  if (!metadata) return kDeviceComm;
+  return capture.IsStale({this, metadata->hash}) ? kNewProgram : kNothing;
+}
+
+// Meets the other ranks, sets up with them whatever any of them lacks, and calls `then`.
+void DeviceRoute::Join(const Capture& capture, uint64_t run, cuda::Stream stream, auto then) try {
+  if (std::exchange(run_, run) != run) {
+    ++pass_;
+    shared_in_run_.clear();
+    // A team's kernels share its workspace and tables, so only one stream's order may apply.
+    if (std::exchange(stream_, stream) != stream) cuda::Check(driver().synchronize_context);
+    if (xla_windows_) xla_windows_->Trim();
+  }
+  // Before anything that waits inside NCCL, where a missing rank would hold us for ever.
+  auto notes = Meet(FindNeed(capture));
+  // The cleaner may have freed a segment since the last call, but cannot until this one ends.
+  if (std::ranges::count(std::span(notes).first(size_), heap_windows_hash_, &Note::heap_windows) !=
+      size_) {
+    AgreeOnHeapWindows();
+  }
+  for (Need need; (need = std::ranges::max(notes, {}, &Note::need).need);
+       notes = Meet(FindNeed(capture))) {
+    if (need == kConnection) Reconnect();
+    if (need == kDeviceComm) WithRoom([&] { CreateDeviceComm(); });
+    if (need == kNewProgram) Fail<Refusal>(Capture::kStale);
+  }
+  WithRoom(then);
+} catch (const Refusal&) {
+  throw;
+} catch (...) {
+  group_.exchange->Abandon();
+  throw;
+}
+
+void DeviceRoute::Initialize(const KernelCall& call, Buffers buffers, const Capture& capture,
+                             uint64_t run, cuda::Stream stream) {
+  // This fails on all ranks alike, so the group can go on.
+  device_.CheckAllBlocksResident(call.Load(device_), call.shape);
+  Select(&call);
+  device_.faults().Remember(fault_note_, fingerprint_, call.name);
+  Join(capture, run, stream, [&] {
+    if (call.collective->uses_peer_atomics) CheckPeerAtomics();
+    if (!ShareBuffers(call, buffers)) return;
+    shared_in_run_.emplace_back(&call, std::vector(buffers.begin(), buffers.end()));
+  });
+}
+
+void DeviceRoute::RegisterSegment(void* address, uint64_t run, cuda::Stream stream) {
+  Select(nullptr);
+  Join({}, run, stream, [&] {
+    if (heap_index_.Find(address)) ShareFromHeap(address);
+  });
+}
+
+void DeviceRoute::ForgetSegment(uint64_t tag) {
+  if (auto entry = heap_windows_.extract(tag)) {
+    heap_windows_hash_ ^= tag;
+    connection_->Deregister(entry.mapped());
+  }
+}
+
+bool DeviceRoute::ShareBuffers(const KernelCall& call, Buffers buffers) {
+  bool has_any = false;
+  auto share = [&](size_t buffer) {
+    has_any = true;
+    return Share(buffers[buffer], std::ranges::count(call.collective->symmetric, int64_t(buffer)));
+  };
+  for (const Parameter& parameter : call.parameters) {
+    if (auto* shared = std::get_if<SharedParameter>(&parameter)) {
+      using Words = std::array<uint64_t, sizeof(SharedLayout) / 8>;
+      Publish({buffers[shared->buffer], {}, variant_.multimem},
+              std::bit_cast<Words>(share(shared->buffer)));
+    } else if (auto* shared = std::get_if<SharedTensorMapParameter>(&parameter)) {
+      constexpr size_t kMapWords = kTensorMapBytes / 8;
+      const TensorMapParameter& map = shared->map;
+      SharedLayout layout = share(map.buffer);
+      alignas(64) uint64_t maps[kMaxRanks * kMapWords]{};
+      for (int peer = 0; peer < size_; ++peer) {
+        EncodeWithDriver(map.fields, TensorAddress(map, layout.addresses[peer]),
+                         &maps[peer * kMapWords]);
+      }
+      Publish({TensorAddress(map, buffers[map.buffer]), map.fields, variant_.multimem},
+              std::span(maps).first(size_ * kMapWords));
+    }
+  }
+  return has_any;
+}
+
+SharedLayout DeviceRoute::Share(void* buffer, bool symmetric) {
+  SharedLayout layout = symmetric ? ShareFromHeap(buffer) : ShareFromXla(buffer);
+  // A window maps our own memory a second time. Keep to the address that XLA's kernels use.
+  layout.addresses[rank_] = buffer;
+  if (variant_.multimem && IsSymmetric(layout, size_)) {
+    nccl::Check(group_.comm, nccl::api().multimem_pointer, layout.windows[0], layout.offsets[0],
+                &layout.multimem);
+  }
+  return layout;
+}
+
+SharedLayout DeviceRoute::ShareFromXla(void* buffer) {
+  if (!group_.comm) return {};
+  void* base;
+  size_t size;
+  cuda::Check(driver().address_range, &base, &size, buffer);
+  return xla_windows_->Share({static_cast<std::byte*>(base), size, cuda::BufferId(buffer)}, buffer);
+}
+
+SharedLayout DeviceRoute::ShareFromHeap(void* buffer) {
+  const Allocation segment = heap_index_.Find(buffer).value_or(Allocation{});
+  const uint64_t offset = uintptr_t(buffer) - uintptr_t(segment.base);
+  auto notes =
+      Meet(heap_windows_.contains(segment.id) ? kNothing : kWindow, {int64_t(segment.id), offset});
+  for (int peer = 0; peer < size_; ++peer) {
+    if (notes[peer].place.window) continue;
+    Fail<Refusal>("an operand that must be a symmetric array is not in the symmetric heap on rank ",
+                  peer, ". Make it with jax_ext.symmetric, and pass it to the jitted function and ",
+                  "the kernel as it is. If the kernel updates it, donate it and return the ",
+                  "update, or XLA moves it to a copy");
+  }
+  for (int peer = 0; peer < size_; ++peer) {
+    if (notes[peer].place == notes[rank_].place) continue;
+    Fail<Refusal>("the ranks passed shards of different symmetric arrays; all must pass the same");
+  }
+  if (!group_.comm) return {};
+  if (std::ranges::any_of(notes, &Note::need)) {
+    ForgetSegment(segment.id);
+    heap_windows_.emplace(segment.id, Register(segment));
+    heap_windows_hash_ ^= segment.id;
+  }
+  SharedLayout layout{};
+  for (int peer = 0; peer < size_; ++peer) {
+    SetPlace(layout, peer, heap_windows_.at(segment.id), offset);
+  }
+  return layout;
+}
+
+void DeviceRoute::Publish(const PeerTables::Key& key, std::span<const uint64_t> content) {
+  counters.table_updates += tables_.Update(key, content, pass_);
+}
+
+std::array<DeviceRoute::Note, kMaxRanks> DeviceRoute::Meet(Need need, WindowTable::Place place) {
+  return group_.exchange->AllGather(Note{fingerprint_, need, place, heap_windows_hash_}, Timeout());
+}
+
+std::vector<uint64_t> DeviceRoute::Gather(uint64_t word) {
+  const auto notes = Meet(kNothing, {0, word});
+  std::vector<uint64_t> words;
+  for (const Note& note : std::span(notes).first(size_)) words.push_back(note.place.offset);
+  return words;
+}
+
+void DeviceRoute::Launch(const KernelCall& call, Buffers buffers, Capture* capture,
+                         cuda::Stream stream) try {
+  if (!capture) CheckSameStream(stream, stream_);
+  Select(&call);
+  auto* metadata = connection_ ? connection_->FindMetadata(variant_) : nullptr;
+  if (!metadata) Fail("it was launched without being initialized");
+  metadata->header.call = fingerprint_;
+  metadata->header.timeout_ns = Timeout().count() * 1e9;
+  metadata->header.fault_message = fault_note_;
+  if (capture) *capture = {this, metadata->hash};
+  launched_ = metadata;
+  call.Launch(device_, buffers, stream, this);
+  ++counters.device_calls;
+} catch (...) {
+  group_.exchange->Abandon();
+  throw;
+}
+
+std::span<const std::byte> DeviceRoute::Metadata() const {
+  return std::as_bytes(std::span(launched_, 1)).first(offsetof(Connection::Metadata, hash));
+}
+
+const void* DeviceRoute::Table(void* address, const TensorMapFields* map) const {
+  return tables_.Find({address, map ? std::optional(*map) : std::nullopt, variant_.multimem});
+}
+
+WindowTable::Backend DeviceRoute::WindowBackend() {
+  return {
+      .all_gather =
+          [this](WindowTable::Place mine) {
+            WindowTable::Places places;
+            std::ranges::transform(Meet(kNothing, mine), places.begin(), &Note::place);
+            return places;
+          },
+      .register_window = [this](const Allocation& given) { return Register(given); },
+      .deregister_window =
+          [this](const Window& window) {
+            cuda::Check(driver().synchronize_stream, stream_);
+            connection_->Deregister(window);
+          },
+  };
+}
+
+PeerTables::Backend DeviceRoute::TableBackend() {
+  return {
+      .allocate =
+          [this](size_t bytes) {
+            table_chunks_.emplace_back(&device_, Memory::kDevice, bytes, counters.workspace_bytes);
+            return reinterpret_cast<uint64_t*>(table_chunks_.back().data());
+          },
+      // On the stream, because earlier runs may still have to read the old value.
+      .write =
+          [this](uint64_t* address, uint64_t value) {
+            cuda::Check(driver().write_value, stream_, address, value, 0);
+          },
+  };
+}
+
+}  // namespace jax_ext

@@ -1,0 +1,95 @@
+// Runs collective kernels for a group whose GPUs can map each other's memory.
+#pragma once
+
+#include <deque>
+
+#include "ffi/runtime/cuda/fault_reporter.h"
+#include "ffi/runtime/cuda/kernel_call.h"
+#include "ffi/runtime/memory/heap_index.h"
+#include "ffi/runtime/team/capture.h"
+#include "ffi/runtime/team/connection.h"
+#include "ffi/runtime/team/peer_tables.h"
+
+namespace jax_ext {
+
+class DeviceRoute final : private Peers {
+ public:
+  // The group must have its exchange.
+  DeviceRoute(Device& device, Group& group, const HeapIndex& heap_index, cuda::Stream stream);
+
+  // Collective. For a group's first use, when the ranks cannot meet yet.
+  void Connect(std::unique_ptr<Memory> workspace);
+
+  // See Team. After a fault that other ranks may not share, their next Initialize throws too.
+  void Initialize(const KernelCall& call, Buffers buffers, const Capture& capture, uint64_t run,
+                  cuda::Stream stream);
+  // `capture` is null unless the stream is capturing.
+  void Launch(const KernelCall& call, Buffers buffers, Capture* capture, cuda::Stream stream);
+  void RegisterSegment(void* address, uint64_t run, cuda::Stream stream);
+  void ForgetSegment(uint64_t tag);
+
+ private:
+  // What keeps a rank from making a call.
+  enum Need : uint64_t { kNothing, kNewProgram, kWindow, kDeviceComm, kConnection };
+
+  struct Note {
+    uint64_t call;
+    Need need;
+    WindowTable::Place place;
+    uint64_t heap_windows;  // A hash of their tags.
+  };
+
+  std::span<const std::byte> Metadata() const override;
+  const void* Table(void* address, const TensorMapFields* map) const override;
+
+  // Null stands for the registration of a segment.
+  void Select(const KernelCall* call);
+  void Join(const Capture& capture, uint64_t run, cuda::Stream stream, auto then);
+  void Reconnect();
+  void DropWindows();
+  void AgreeOnHeapWindows();
+  void WithRoom(auto body);
+  void CheckRoom(size_t bytes);
+  Window Register(const Allocation& allocation);
+  void CreateDeviceComm();
+  void CheckPeerAtomics();
+  Need FindNeed(const Capture& capture);
+  // Whether the call has any.
+  bool ShareBuffers(const KernelCall& call, Buffers buffers);
+  SharedLayout Share(void* buffer, bool symmetric);
+  SharedLayout ShareFromXla(void* buffer);
+  SharedLayout ShareFromHeap(void* buffer);
+  void Publish(const PeerTables::Key& key, std::span<const uint64_t> content);
+  std::array<Note, kMaxRanks> Meet(Need need, WindowTable::Place place = {});
+  std::vector<uint64_t> Gather(uint64_t word);
+  WindowTable::Backend WindowBackend();
+  PeerTables::Backend TableBackend();
+
+  Device& device_;
+  Group& group_;
+  const HeapIndex& heap_index_;
+  const int rank_, size_;
+
+  // Graphs refer to these, so they outlast a connection.
+  detail::FaultMessage* const fault_note_;
+  std::deque<Memory> table_chunks_;
+  PeerTables tables_;
+  std::optional<Connection> connection_;
+  std::optional<WindowTable> xla_windows_;
+  std::map<uint64_t, Window> heap_windows_;  // By segment tag.
+  uint64_t heap_windows_hash_ = 0;
+
+  // The run at hand. Its program keeps the calls alive.
+  uint64_t run_ = 0;
+  uint64_t pass_ = 0;  // Counts the times that a run's buffers were shared from the start.
+  std::vector<std::pair<const KernelCall*, std::vector<void*>>> shared_in_run_;
+
+  // The call at hand.
+  const KernelCall* call_ = nullptr;
+  uint64_t fingerprint_ = 0;
+  Connection::Variant variant_;
+  const Connection::Metadata* launched_ = nullptr;
+  cuda::Stream stream_;
+};
+
+}  // namespace jax_ext

@@ -1,0 +1,162 @@
+#include "ffi/runtime/team/host_route.h"
+
+#include <algorithm>
+
+#include "ffi/runtime/base/counters.h"
+#include "ffi/runtime/cuda/fault_reporter.h"
+#include "ffi/runtime/team/compare_calls.h"
+
+namespace jax_ext {
+namespace {
+
+using cuda::driver;
+using detail::FaultMessage;
+
+enum Pattern : int64_t { kAllReduce, kReduceScatter, kAllGather, kAllToAll, kPermute };
+
+// In every built-in's cubin: see ffi/kernels/collectives/host_route.cuh.
+constexpr std::string_view kConvert = "jax_ext_convert";
+constexpr size_t kStagingBytes = 32 << 20, kWideBytes = 4;
+
+int Ask(nccl::Comm comm, const nccl::Api::Call<nccl::Comm, int*>& call) {
+  int answer;
+  nccl::Check(comm, call, comm, &answer);
+  return answer;
+}
+
+}  // namespace
+
+struct HostRoute::Request {
+  static constexpr size_t kFixedWords = 5;
+
+  Request(const KernelCall& call, Buffers buffers, int ranks, cuda::Stream stream)
+      : stream(stream) {
+    std::span words = call.collective->host_call;
+    if (words.size() != kFixedWords + (words[0] == kPermute ? ranks : 0) || buffers.size() != 2 ||
+        words[0] < kAllReduce || words[0] > kPermute) {
+      Fail("the stored host call is malformed");
+    }
+    pattern = words[0], count = words[1], type = words[2], op = words[3], narrow_bytes = words[4];
+    destinations = words.subspan(kFixedWords);
+    from = static_cast<std::byte*>(buffers[0]), to = static_cast<std::byte*>(buffers[1]);
+  }
+
+  int64_t pattern;
+  size_t count;  // Of elements in one rank's chunk.
+  int type, op;
+  size_t narrow_bytes;  // Of an element that must be converted to `type`, or 0.
+  std::span<const int64_t> destinations;
+  std::byte *from, *to;
+  cuda::Stream stream;
+};
+
+HostRoute::HostRoute(Device& device, nccl::Comm comm)
+    : device_(device),
+      comm_(comm),
+      rank_(Ask(comm, nccl::api().rank)),
+      size_(Ask(comm, nccl::api().ranks)),
+      fault_note_(device.faults().NewNote(rank_)),
+      compare_calls_(device.Load(
+          {kCompareCallsSymbol, kCompareCallsPtx, kCompareCallsSymbol, 0, kCompareCallsSymbol})),
+      calls_(&device, Memory::kDevice, size_ * sizeof(uint64_t), counters.workspace_bytes),
+      watchdog_(device, *fault_note_, [this](cuda::Stream stream) {
+        uint64_t zero = 0;
+        std::vector<void*> nulls(6, &zero);
+        compare_calls_.Launch({}, nulls.data(), stream);
+      }) {}
+
+void HostRoute::Initialize(const KernelCall& call, Buffers buffers, cuda::Stream stream) {
+  if (stream_ && stream_ != stream) cuda::Check(driver().synchronize_context);
+  stream_ = stream;
+  watchdog_.set_timeout(Timeout());
+  device_.faults().Remember(fault_note_, call.collective->fingerprint, call.name);
+  if (!Request(call, buffers, size_, nullptr).narrow_bytes) return;
+  call.LoadSibling(device_, kConvert);
+  if (!staging_)
+    staging_.emplace(&device_, Memory::kDevice, kStagingBytes, counters.workspace_bytes);
+}
+
+void HostRoute::Launch(const KernelCall& call, Buffers buffers, cuda::Stream stream) {
+  Request request(call, buffers, size_, stream);
+  watchdog_.Watch(stream, call.collective->fingerprint, [&] {
+    CompareCalls(call.collective->fingerprint, stream);
+    if (request.pattern == kAllToAll || request.pattern == kPermute) {
+      SendAndReceive(request);
+    } else if (request.pattern == kAllGather) {
+      nccl::Check(comm_, nccl::api().all_gather, request.from, request.to, request.count,
+                  request.type, comm_, stream);
+    } else if (request.narrow_bytes) {
+      ReduceWidened(request, call.LoadSibling(device_, kConvert));
+    } else {
+      Reduce(request, request.from, request.to, request.count);
+    }
+  });
+  ++counters.host_calls;
+}
+
+// NCCL takes each rank's sizes on trust. This exchange has one size, whatever the ranks call, and
+// it is on the stream, so that it also covers a graph's replays and the branches of a `cond`.
+void HostRoute::CompareCalls(uint64_t fingerprint, cuda::Stream stream) {
+  constexpr int kBytes = 1;  // ncclUint8
+  auto* calls = reinterpret_cast<uint64_t*>(calls_.data());
+  cuda::Check(driver().write_value, stream, calls + rank_, fingerprint, 0);
+  nccl::Check(comm_, nccl::api().all_gather, calls + rank_, calls, sizeof fingerprint, kBytes,
+              comm_, stream);
+  int ranks = size_;
+  FaultMessage* note = fault_note_;
+  uint64_t fault = fingerprint << FaultMessage::kCallShift | FaultMessage::kOtherCall;
+  uint64_t blame = 1 << FaultMessage::kPeerShift;
+  void* parameters[] = {&calls, &ranks, &fingerprint, &note, &fault, &blame};
+  compare_calls_.Launch({}, parameters, stream);
+}
+
+void HostRoute::Reduce(const Request& request, const void* from, void* to, size_t count) {
+  auto& call = request.pattern == kAllReduce ? nccl::api().all_reduce : nccl::api().reduce_scatter;
+  nccl::Check(comm_, call, from, to, count, request.type, request.op, comm_, request.stream);
+}
+
+// NCCL would round 16-bit sums at every hop, and drop NaN from a maximum.
+void HostRoute::ReduceWidened(const Request& request, const LoadedKernel& convert) {
+  const bool scatters = request.pattern == kReduceScatter;
+  std::byte* const staging = staging_->data();
+  const unsigned chunks = scatters ? size_ : 1;
+  const size_t step = kStagingBytes / kWideBytes / chunks / 256 * 256;
+  for (size_t done = 0; done < request.count; done += step) {
+    size_t count = std::min(step, request.count - done), stride = request.count;
+    auto run = [&](std::byte* narrow, std::byte* wide, unsigned rows, bool widen) {
+      constexpr unsigned kThreads = 256;
+      narrow += done * request.narrow_bytes;
+      void* parameters[] = {&narrow, &wide, &count, &stride, &widen};
+      unsigned blocks = (count + 4 * kThreads - 1) / (4 * kThreads);
+      convert.Launch({.grid = {blocks, rows, 1}, .block = {kThreads, 1, 1}}, parameters,
+                     request.stream);
+    };
+    std::byte* result = staging + (scatters ? rank_ * count * kWideBytes : 0);
+    run(request.from, staging, chunks, true);
+    Reduce(request, staging, result, count);
+    run(request.to, result, 1, false);
+  }
+}
+
+void HostRoute::SendAndReceive(const Request& request) {
+  const bool to_all = request.pattern == kAllToAll;
+  if (!to_all && !std::ranges::count(request.destinations, rank_)) {
+    cuda::Check(driver().fill, request.to, 0, request.count, request.stream);
+  }
+  nccl::Check(comm_, nccl::api().group_start);
+  // The group's end reports the first error inside it.
+  for (int peer = 0; peer < size_; ++peer) {
+    size_t offset = to_all ? peer * request.count : 0;
+    if (to_all || request.destinations[rank_] == peer) {
+      nccl::api().send(request.from + offset, request.count, request.type, peer, comm_,
+                       request.stream);
+    }
+    if (to_all || request.destinations[peer] == rank_) {
+      nccl::api().receive(request.to + offset, request.count, request.type, peer, comm_,
+                          request.stream);
+    }
+  }
+  nccl::Check(comm_, nccl::api().group_end);
+}
+
+}  // namespace jax_ext

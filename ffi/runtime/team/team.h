@@ -1,0 +1,51 @@
+// One rank's side of a group of devices that run collective kernels together.
+#pragma once
+
+#include <mutex>
+
+#include "ffi/runtime/team/device_route.h"
+#include "ffi/runtime/team/host_route.h"
+
+namespace jax_ext {
+
+// What keeps a communicator with these properties from the device route.
+std::optional<std::string> WhyNoDeviceApi(const nccl::Properties& has);
+
+class Team {
+ public:
+  // A number that no earlier run of a program has had.
+  static uint64_t NewRun();
+
+  Team(Device& device, Group& group, const HeapIndex& heap_index)
+      : device_(device), group_(group), heap_index_(heap_index) {}
+
+  // Collective. Every run of a program initializes all its calls, in one order on all ranks,
+  // before it launches any. That includes the calls that a graph replays.
+  void Initialize(const KernelCall& call, Buffers buffers, const Capture& capture, uint64_t run,
+                  cuda::Stream stream);
+
+  // Waits for no other rank. `stream` may be capturing, on this rank alone.
+  void Launch(const KernelCall& call, Buffers buffers, Capture& capture, cuda::Stream stream);
+
+  // Collective. Makes a window of the heap's segment around `address`, if there is one and the
+  // group has windows.
+  void RegisterSegment(void* address, cuda::Stream stream);
+
+  // For a segment that no rank's kernels use any more.
+  void ForgetSegment(uint64_t tag);
+
+ private:
+  bool TakesDeviceRoute(cuda::Stream stream);
+  void ChooseRoute(cuda::Stream stream);
+
+  Device& device_;
+  Group& group_;
+  const HeapIndex& heap_index_;
+
+  // Only this rank's threads take it, so holding it while we wait for other ranks is safe.
+  std::mutex mutex_;
+  std::optional<DeviceRoute> device_route_;
+  std::optional<HostRoute> host_route_;
+};
+
+}  // namespace jax_ext

@@ -1,0 +1,86 @@
+#include "ffi/runtime/team/watchdog.h"
+
+#include <cstdio>
+#include <future>
+
+namespace jax_ext {
+namespace {
+
+using cuda::driver;
+using detail::FaultMessage;
+using namespace std::chrono_literals;
+
+constexpr auto kGrace = 5s;
+
+}  // namespace
+
+Watchdog::Watchdog(Device& device, FaultMessage& note,
+                   std::function<void(cuda::Stream)> end_context)
+    : device_(device),
+      note_(note),
+      end_context_(std::move(end_context)),
+      progress_memory_(&device, Memory::kPinned, sizeof(Progress), counters.workspace_bytes),
+      timeout_(Timeout()) {
+  // The driver lowers this to the highest there is, whose queue the stuck work does not block.
+  constexpr int kUrgent = -100;
+  cuda::Check(driver().create_stream, &side_stream_, cuda::kStreamNonBlocking, kUrgent);
+  progress_ = new (progress_memory_.data()) Progress{};
+  thread_ = std::jthread([this](std::stop_token stop) { Patrol(stop); });
+}
+
+Watchdog::~Watchdog() {
+  thread_ = {};
+  Device::Scope scope(device_);
+  driver().destroy_stream(side_stream_);
+}
+
+void Watchdog::Watch(cuda::Stream stream, unsigned call, const std::function<void()>& enqueue) {
+  auto write = [&](volatile uint64_t& word, uint64_t value) {
+    cuda::Check(driver().write_value, stream, const_cast<uint64_t*>(&word), value, 0);
+  };
+  auto finish = [&] {
+    enqueuing_ = false;
+    write(progress_->running, 0);
+  };
+  write(progress_->started, 1);
+  write(progress_->running, uint64_t(call) << FaultMessage::kCallShift | FaultMessage::kLateRank);
+  enqueuing_ = true;
+  try {
+    enqueue();
+  } catch (...) {
+    finish();
+    throw;
+  }
+  finish();
+}
+
+void Watchdog::Patrol(std::stop_token stop) {
+  for (auto since = std::chrono::steady_clock::now(); !stop.stop_requested();) {
+    std::this_thread::sleep_for(100ms);
+    auto now = std::chrono::steady_clock::now();
+    const uint64_t fault = progress_->running;
+    if (!fault || progress_->started) {
+      progress_->started = 0;
+      since = now;
+    } else if (now - since > timeout_.load()) {
+      return GiveUp(fault);
+    }
+  }
+}
+
+void Watchdog::GiveUp(uint64_t fault) {
+  unsigned long long none = 0;  // A kernel's own reason says more.
+  std::atomic_ref(note_.fault).compare_exchange_strong(none, fault);
+  // Its exception is dropped: the device has then failed already, and its user hears of that.
+  auto ended = std::async(std::launch::async, [&] {
+    Device::Scope scope(device_);
+    end_context_(side_stream_);
+    driver().synchronize_stream(side_stream_);
+  });
+  std::this_thread::sleep_for(kGrace);
+  if (ended.wait_for(0s) == std::future_status::ready && !enqueuing_) return;
+  std::fputs("jax_ext: the driver is stuck too; ending the process\n", stderr);
+  std::_Exit(1);
+}
+
+}  // namespace jax_ext

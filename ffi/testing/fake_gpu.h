@@ -1,0 +1,41 @@
+// A driver and an NCCL that keep books and run nothing. Their objects are on the heap, so the
+// sanitizers see a use after free, a leak or a race.
+#pragma once
+
+#include <atomic>
+#include <mutex>
+#include <vector>
+
+#include "ffi/core/parameters.h"
+#include "ffi/runtime/nccl/api.h"
+
+namespace fake_gpu {
+
+// Allocations, modules, context references and windows.
+inline std::atomic<int> live_objects;
+// Stands for a kernel that waits for a peer: calls that free wait while it is locked.
+inline std::mutex busy;
+inline thread_local bool is_capturing, is_full;
+// What cuTensorMapEncodeIm2col last got. Its descriptor holds only the address.
+inline thread_local jax_ext::TensorMapFields encoded;
+
+struct Machine {
+  // Making a window or a device communicator then returns success at once, and ends on a thread.
+  bool is_non_blocking = false;
+  bool has_multimem = false, refuses_multimem = false;
+  size_t window_space = 80ull << 30;
+};
+inline std::atomic<bool> has_peer_atomics;
+inline std::atomic<int> multimem_requests;
+
+// Stands for one of XLA's, and has no memory behind it.
+void* NewAllocation(size_t size);
+void DeleteAllocation(void* address);
+
+std::vector<jax_ext::nccl::Comm> NewCommunicators(int ranks, Machine machine = {});
+// Where its windows are, from the first place that it gives out.
+std::vector<uintptr_t> WindowOffsets(jax_ext::nccl::Comm comm);
+// Also frees its windows, as NCCL does.
+void Destroy(jax_ext::nccl::Comm comm);
+
+}  // namespace fake_gpu
