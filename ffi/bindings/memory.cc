@@ -16,34 +16,36 @@
 namespace jax_ext {
 namespace {
 
-using Words = std::array<uint64_t, sizeof(Heap::Note) / 8>;
+using Words = std::array<uint64_t, sizeof(Heap::Message) / 8>;
 using GatherWords = std::function<std::vector<Words>(const Words&)>;
 
 std::vector<Words> GatherOnHost(HostExchange& exchange, const Words& words) {
-  struct Note {
+  struct Message {
     uint64_t call;  // The heap compares requests itself, and survives a difference.
     Words words;
   };
   std::vector<Words> all;
-  for (const Note& note : exchange.AllGather(Note{0, words}, Timeout())) all.push_back(note.words);
+  for (const Message& message : exchange.AllGather(Message{0, words}, Timeout()))
+    all.push_back(message.words);
   all.resize(exchange.size());
   return all;
 }
 
-Heap::AllGather OnNotes(const GatherWords& gather) {
-  return [&](const Heap::Note& note) {
-    std::vector<Heap::Note> notes;
-    for (const Words& words : gather(std::bit_cast<Words>(note))) {
-      notes.push_back(std::bit_cast<Heap::Note>(words));
+Heap::AllGather OnMessages(const GatherWords& gather) {
+  return [&](const Heap::Message& message) {
+    std::vector<Heap::Message> messages;
+    for (const Words& words : gather(std::bit_cast<Words>(message))) {
+      messages.push_back(std::bit_cast<Heap::Message>(words));
     }
-    return notes;
+    return messages;
   };
 }
 
-void MeetOverHeap(uint64_t heap, const std::vector<int>& ordinals, bool ready,
-                  const GatherWords& gather) {
+void RendezvousOverHeap(uint64_t heap, const std::vector<int>& ordinals, bool ready,
+                        const GatherWords& gather) {
   Runtime::Token runtime = Runtime::Acquire();
-  runtime->GetHeap(heap, ordinals).Meet(ready ? Heap::kReady : Heap::kFailed, OnNotes(gather));
+  runtime->GetHeap(heap, ordinals)
+      .Rendezvous(ready ? Heap::kReady : Heap::kFailed, OnMessages(gather));
 }
 
 // Returns the owner, the address on each device, and whether the heap grew.
@@ -58,7 +60,7 @@ std::tuple<Owner, std::vector<uintptr_t>, bool> AllocateSymmetric(uint64_t heap,
   };
   auto held = std::make_shared<Held>();
   held->block =
-      held->runtime->GetHeap(heap, ordinals).Allocate(bytes, fingerprint, OnNotes(gather));
+      held->runtime->GetHeap(heap, ordinals).Allocate(bytes, fingerprint, OnMessages(gather));
   std::vector<uintptr_t> addresses;
   for (size_t at = 0; at < ordinals.size(); ++at) {
     addresses.push_back(uintptr_t(held->block->address(at)));
@@ -83,9 +85,9 @@ std::pair<Owner, uintptr_t> AllocatePinned(int ordinal, size_t bytes) {
   return {Owner{memory}, uintptr_t(memory->data())};
 }
 
-void FillAt(int ordinal, uintptr_t destination, uintptr_t source, size_t bytes) {
-  Fill(Runtime::Acquire()->FindDevice(ordinal), reinterpret_cast<void*>(destination),
-       reinterpret_cast<void*>(source), bytes);
+void CopyOrZeroAt(int ordinal, uintptr_t destination, uintptr_t source, size_t bytes) {
+  CopyOrZero(Runtime::Acquire()->FindDevice(ordinal), reinterpret_cast<void*>(destination),
+             reinterpret_cast<void*>(source), bytes);
 }
 
 std::optional<std::pair<uintptr_t, uintptr_t>> FindPinnedAt(int ordinal, uintptr_t address,
@@ -105,9 +107,9 @@ void DefineMemory(nb::module_& module) {
       .def("seal", &HostExchange::Seal)
       .def("all_gather", GatherOnHost, WithoutGil());
   module.def("allocate_symmetric", AllocateSymmetric, WithoutGil());
-  module.def("meet_over_heap", MeetOverHeap, WithoutGil());
+  module.def("meet_over_heap", RendezvousOverHeap, WithoutGil());
   module.def("allocate_pinned", AllocatePinned, WithoutGil());
-  module.def("fill", FillAt, WithoutGil());
+  module.def("fill", CopyOrZeroAt, WithoutGil());
   module.def("find_pinned", FindPinnedAt, WithoutGil());
 }
 

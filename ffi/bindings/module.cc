@@ -45,7 +45,7 @@ NB_MODULE(_native, module) {
   module.attr("MAILBOX_BLOCKS") = detail::kMailboxBlocks;
   module.attr("INBOX_PACKETS") = detail::kInboxPackets;
   module.attr("PROGRESS_SLOTS") = detail::kProgressSlots;
-  module.attr("OLDEST_NCCL") = nccl::kLayoutVersion;
+  module.attr("OLDEST_NCCL") = nccl::kDeviceApiVersion;
   module.attr("STATE") = Bundle(GpuStateType());
   module.attr("LAUNCH") = Bundle({{"instantiate", JaxExtInstantiate},
                                   {"prepare", JaxExtLaunchPrepare},

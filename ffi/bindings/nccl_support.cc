@@ -15,7 +15,7 @@ namespace {
 std::pair<std::optional<std::string>, bool> AskNccl(const std::vector<int>& ordinals) {
   if (ordinals.empty()) Fail<std::invalid_argument>("ordinals is empty; name one GPU or more");
   // An older one would misread the struct.
-  if (auto reason = nccl::WhyOlderThan(nccl::kLayoutVersion)) return {reason, false};
+  if (auto reason = nccl::WhyOlderThan(nccl::kDeviceApiVersion)) return {reason, false};
 
   const nccl::Api& api = nccl::api();
   std::vector<nccl::Comm> comms(ordinals.size());

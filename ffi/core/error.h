@@ -6,16 +6,16 @@
 namespace jax_ext {
 
 template <typename... Parts>
-std::string Message(const Parts&... parts) {
-  std::ostringstream message;
-  (message << ... << parts);
-  return message.str();
+std::string Concat(const Parts&... parts) {
+  std::ostringstream text;
+  (text << ... << parts);
+  return text.str();
 }
 
 // Throws a message for the user. The handlers turn it into an XLA error.
 template <typename Error = std::runtime_error, typename... Parts>
 [[noreturn]] void Fail(const Parts&... parts) {
-  throw Error(Message(parts...));
+  throw Error(Concat(parts...));
 }
 
 }  // namespace jax_ext

@@ -7,7 +7,7 @@
 namespace jax_ext {
 namespace {
 
-enum Tag : int64_t {
+enum Record : int64_t {
   kPointer,
   kScalar,
   kTensorMap,

@@ -23,7 +23,7 @@ std::span<const int64_t> XlaAttributes::Words(std::string_view name) const {
 ffi::Error KernelError(ffi::Dictionary attributes, const std::exception& error) {
   auto name = attributes.get<std::string_view>("name");
   return ffi::Error::Internal(
-      Message("jax_ext kernel '", name.has_value() ? *name : "", "': ", error.what()));
+      Concat("jax_ext kernel '", name.has_value() ? *name : "", "': ", error.what()));
 }
 
 std::vector<void*> Call::Buffers() const {

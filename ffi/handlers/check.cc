@@ -13,7 +13,7 @@ using Cause = ffi::BufferR0<ffi::S32>;
 
 ffi::Error Verdict(int32_t cause, std::string_view name) {
   if (!cause) return ffi::Error::Success();
-  const std::string message = Message(name, ": ", DescribeFault(cause));
+  const std::string message = Concat(name, ": ", DescribeFault(cause));
   // The other devices may be waiting in a collective, and then Python never gets the error.
   std::fprintf(stderr, "%s\n", message.c_str());
   return ffi::Error::InvalidArgument(message);
@@ -30,10 +30,10 @@ ffi::Error OnGpu(Cause cause, ffi::Result<Cause>, std::string_view name, int32_t
   Device::Scope scope(device);
   int32_t value;
   cuda::Check(cuda::driver().synchronize_stream, stream);
-  Fill(&device, &value, cause.untyped_data(), sizeof value);
+  CopyOrZero(&device, &value, cause.untyped_data(), sizeof value);
   return Verdict(value, name);
 } catch (const std::exception& error) {
-  return ffi::Error::Internal(Message(name, ": ", error.what()));
+  return ffi::Error::Internal(Concat(name, ": ", error.what()));
 }
 
 auto Bind() { return ffi::Ffi::Bind().Arg<Cause>().Ret<Cause>().Attr<std::string_view>("name"); }

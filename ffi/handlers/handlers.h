@@ -34,7 +34,7 @@ XLA_FFI_Handler JaxExtRegisterPrepare, JaxExtRegisterExecute;
 // For the checks of the routes without a kernel.
 XLA_FFI_Handler JaxExtCheckOnCpu, JaxExtCheckOnGpu;
 
-// Does nothing: for `explain`'s notes, and to measure what XLA spends on any call.
+// Does nothing: for `explain`'s messages, and to measure what XLA spends on any call.
 XLA_FFI_Handler JaxExtEmptyExecute;
 
 // For tests on the CPU: writes the packed parameters to one extra result, and launches nothing.

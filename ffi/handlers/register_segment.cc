@@ -12,7 +12,7 @@ ffi::Error WithGroup(ffi::Dictionary attributes, auto body) try {
   body(ReplicaGroups{devices, std::ssize(devices)});
   return ffi::Error::Success();
 } catch (const std::exception& error) {
-  return ffi::Error::Internal(Message("jax_ext.symmetric: ", error.what()));
+  return ffi::Error::Internal(Concat("jax_ext.symmetric: ", error.what()));
 }
 
 ffi::Error Prepare(ffi::AnyBuffer, ffi::RemainingRets, ffi::Dictionary attributes,

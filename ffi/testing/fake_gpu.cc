@@ -192,7 +192,7 @@ int cuPointerGetAttribute(uint64_t* id, int, uintptr_t address) {
   return found ? Give(id, found->second.id) : 1;
 }
 
-int ncclGetVersion(int* version) { return Give(version, nccl::kLayoutVersion); }
+int ncclGetVersion(int* version) { return Give(version, nccl::kDeviceApiVersion); }
 const char* ncclGetErrorString(int) { return "planted"; }
 const char* ncclGetLastError(nccl::Comm) { return ""; }
 int ncclCommGetAsyncError(nccl::Comm comm, int* result) {

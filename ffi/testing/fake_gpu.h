@@ -1,4 +1,4 @@
-// A driver and an NCCL that keep books and run nothing. Their objects are on the heap, so the
+// A driver and an NCCL that track their objects and run nothing. Those are on the heap, so the
 // sanitizers see a use after free, a leak or a race.
 #pragma once
 

@@ -36,7 +36,7 @@ inline StoredAttributes Collective(bool takes_device_comm, bool takes_array) {
       {"fingerprint", 1},
       {"multimem", 0},
       {"peer_atomics", 0},
-      {"nccl_version", int64_t(takes_device_comm ? nccl::kLayoutVersion : 0)},
+      {"nccl_version", int64_t(takes_device_comm ? nccl::kDeviceApiVersion : 0)},
   };
   return attributes;
 }

@@ -14,7 +14,7 @@ constexpr size_t kMiB = 1 << 20;
 
 class Process {
  public:
-  Process(Gatherer<Heap::Note>& group, int rank) : group_(group), rank_(rank) { Restart(); }
+  Process(Gatherer<Heap::Message>& group, int rank) : group_(group), rank_(rank) { Restart(); }
 
   void Restart() {
     heap_.emplace([this](uint64_t tag, size_t size) {
@@ -30,11 +30,12 @@ class Process {
   }
 
   std::unique_ptr<Heap::Block> Allocate(size_t bytes, uint64_t fingerprint = 0) {
-    return heap_->Allocate(bytes, fingerprint, [&](auto note) { return group_(rank_, note); });
+    return heap_->Allocate(bytes, fingerprint,
+                           [&](auto message) { return group_(rank_, message); });
   }
 
-  void Meet(Heap::Stage stage) {
-    heap_->Meet(stage, [&](auto note) { return group_(rank_, note); });
+  void Rendezvous(Heap::Phase phase) {
+    heap_->Rendezvous(phase, [&](auto message) { return group_(rank_, message); });
   }
 
   // The segment's tag, and the offset in it.
@@ -53,7 +54,7 @@ class Process {
   Counter bytes_held;
 
  private:
-  Gatherer<Heap::Note>& group_;
+  Gatherer<Heap::Message>& group_;
   int rank_;
   std::vector<std::weak_ptr<Segment>> segments_;
   std::optional<Heap> heap_;
@@ -61,7 +62,7 @@ class Process {
 
 template <typename Body>
 void OnProcesses(Body body) {
-  Gatherer<Heap::Note> group(kProcesses);
+  Gatherer<Heap::Message> group(kProcesses);
   OnRanks(kProcesses, [&](int rank) {
     Process process(group, rank);
     body(process, rank);
@@ -161,8 +162,8 @@ void AllStayInStepWhenOneFails() {
     CHECK(FailsWith(rank == 1 ? "has failed" : "1 of 3", [&] { process.Allocate(8); }));
     process.is_broken = false;
     check_next();
-    for (Heap::Stage stage : {Heap::kReady, Heap::kFailed}) {
-      auto other = [&] { rank == 1 ? process.Meet(stage) : void(process.Allocate(8)); };
+    for (Heap::Phase phase : {Heap::kReady, Heap::kFailed}) {
+      auto other = [&] { rank == 1 ? process.Rendezvous(phase) : void(process.Allocate(8)); };
       CHECK(FailsWith("call again in all", other));
       check_next();
     }

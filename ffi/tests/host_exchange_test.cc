@@ -13,7 +13,7 @@ namespace {
 
 const std::string kName = "/jax_ext-test-" + std::to_string(getpid());
 
-struct Note {
+struct Message {
   uint64_t call;
   int64_t window;
   uint64_t offset;
@@ -36,9 +36,9 @@ void EveryRoundGathersEveryRank() {
     WithExchange(size, [&](HostExchange& exchange, int rank) {
       for (uint64_t round = 0; round < 2000; ++round) {
         if (round % 97 == uint64_t(rank)) std::this_thread::sleep_for(200us);
-        auto notes = exchange.AllGather(Note{round, rank, round * 8 + rank}, 30s);
+        auto messages = exchange.AllGather(Message{round, rank, round * 8 + rank}, 30s);
         for (int peer = 0; peer < size; ++peer) {
-          CHECK(notes[peer].window == peer && notes[peer].offset == round * 8 + peer);
+          CHECK(messages[peer].window == peer && messages[peer].offset == round * 8 + peer);
         }
       }
     });
@@ -48,23 +48,23 @@ void EveryRoundGathersEveryRank() {
 void ALateRankFailsOnBothSides() {
   std::barrier gave_up(2);
   WithExchange(2, [&](HostExchange& exchange, int rank) {
-    if (rank == 0) CHECK(FailsWith("rank 1 of", [&] { exchange.AllGather(Note{}, 10ms); }));
+    if (rank == 0) CHECK(FailsWith("rank 1 of", [&] { exchange.AllGather(Message{}, 10ms); }));
     gave_up.arrive_and_wait();
-    CHECK(FailsWith("rank 0 of the group gave up", [&] { exchange.AllGather(Note{}, 30s); }));
+    CHECK(FailsWith("rank 0 of the group gave up", [&] { exchange.AllGather(Message{}, 30s); }));
   });
 }
 
 void AbandoningWakesTheOthers() {
   WithExchange(3, [](HostExchange& exchange, int rank) {
     if (rank == 2) return exchange.Abandon();
-    CHECK(FailsWith("rank 2 of the group gave up", [&] { exchange.AllGather(Note{}, 30s); }));
+    CHECK(FailsWith("rank 2 of the group gave up", [&] { exchange.AllGather(Message{}, 30s); }));
   });
 }
 
 void DifferentCallsFail() {
   WithExchange(2, [](HostExchange& exchange, int rank) {
     CHECK(FailsWith("different collective",
-                    [&] { exchange.AllGather(Note{uint64_t(rank), 0, 0}, 30s); }));
+                    [&] { exchange.AllGather(Message{uint64_t(rank), 0, 0}, 30s); }));
   });
 }
 

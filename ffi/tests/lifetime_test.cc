@@ -34,10 +34,10 @@ void NoReleaseWaitsForTheGpu() {
 }
 
 void RanksStopAndStartAlone() {
-  Gatherer<Heap::Note> notes(kRanks);
+  Gatherer<Heap::Message> messages(kRanks);
   int64_t launches = counters.device_calls;
   OnCommunicators([&](Runtime::Source& process, nccl::Comm comm, int rank) {
-    auto all_gather = [&](const Heap::Note& note) { return notes(rank, note); };
+    auto all_gather = [&](const Heap::Message& message) { return messages(rank, message); };
     struct Step {
       Runtime::Token runtime;
       std::unique_ptr<Heap::Block> block{};
@@ -79,14 +79,14 @@ void AllHearThatOneHasNoRoomToStartAgain() {
 
 // When a heap has started again, ranks drop its old segments at different times.
 void WindowsKeepOnePlaceOnAllRanks() {
-  Gatherer<Heap::Note> notes(kRanks);
+  Gatherer<Heap::Message> messages(kRanks);
   Gatherer<std::vector<uintptr_t>> offsets(kRanks);
   OnCommunicators([&](Runtime::Source& process, nccl::Comm comm, int rank) {
     Runtime::Token runtime = process.Acquire();
     auto use_new_segment = [&] {
-      auto block = runtime->GetHeap(0, {0}).Allocate(1, 0, [&](Heap::Note note) {
-        note.is_new = note.stage == Heap::kRequest;
-        return notes(rank, note);
+      auto block = runtime->GetHeap(0, {0}).Allocate(1, 0, [&](Heap::Message message) {
+        message.is_new = message.phase == Heap::kRequest;
+        return messages(rank, message);
       });
       Run(*Compile(runtime, comm, false, block->address(0)));
       return block;
@@ -139,7 +139,7 @@ void XlaReplacesItsCommunicator() {
 void AKernelThatGivesUpIsAnswered() {
   using detail::FaultMessage;
   Device device(0);
-  FaultMessage *healthy = device.faults().NewNote(), *failing = device.faults().NewNote(2);
+  FaultMessage *healthy = device.faults().NewMessage(), *failing = device.faults().NewMessage(2);
   device.faults().Remember(failing, 7, "planted");
   std::atomic_ref(failing->fault) =
       7ull << FaultMessage::kCallShift | 2 << FaultMessage::kPeerShift | FaultMessage::kLateRank;

@@ -41,16 +41,16 @@ void NonBlockingCommunicatorsAreAwaited() {
 }
 
 void ASegmentIsFreedOnOneRankWithinARun() {
-  Gatherer<Heap::Note> notes(kRanks);
+  Gatherer<Heap::Message> messages(kRanks);
   Gatherer<std::vector<uintptr_t>> offsets(kRanks);
   OnCommunicators([&](Runtime::Source& process, nccl::Comm comm, int rank) {
     CallSite site(process.Acquire(), Collective(false, true));
     Device& device = site.runtime->GetDevice(0);
     Device::Scope scope(device);
     auto in_new_segment = [&] {
-      return site.runtime->GetHeap(0, {0}).Allocate(1, 0, [&](Heap::Note note) {
-        note.is_new = note.stage == Heap::kRequest;
-        return notes(rank, note);
+      return site.runtime->GetHeap(0, {0}).Allocate(1, 0, [&](Heap::Message message) {
+        message.is_new = message.phase == Heap::kRequest;
+        return messages(rank, message);
       });
     };
     auto initialize = [&](const Heap::Block& block, uint64_t run) {

@@ -10,7 +10,7 @@ using Counter = std::atomic<int64_t>;
 struct Counters {
   // What this process holds.
   Counter bytes_held, bytes_in_use, workspace_bytes, host_bytes, windows, modules, runtimes;
-  Counter fault_note_bytes;
+  Counter fault_message_bytes;
   // What its collectives have done. Tests read these to learn which route a call took.
   Counter registrations, table_updates, device_calls, host_calls, captured_calls;
 };

@@ -148,9 +148,9 @@ const LoadedKernel& Device::Load(const KernelImage& image) {
   auto loaded = kernels_.try_emplace(std::string(image.digest), image, shared_bytes).first;
   try {
     if (void* variable = loaded->second.FindVariable("jax_ext_fault_note")) {
-      detail::FaultMessage* note = faults().NewNote();
-      faults().Remember(note, 0, image.name);
-      Fill(this, variable, &note, sizeof note);
+      detail::FaultMessage* message = faults().NewMessage();
+      faults().Remember(message, 0, image.name);
+      CopyOrZero(this, variable, &message, sizeof message);
     }
   } catch (...) {
     kernels_.erase(loaded);

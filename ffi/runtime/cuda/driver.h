@@ -84,7 +84,7 @@ struct Driver {
   Call<void**, size_t> allocate_pinned{library, "cuMemAllocHost_v2"};
   Call<void*> free{library, "cuMemFree_v2"}, free_pinned{library, "cuMemFreeHost"};
   Call<void*, const void*, size_t, Stream> copy{library, "cuMemcpyAsync"};
-  Call<void*, unsigned char, size_t, Stream> fill{library, "cuMemsetD8Async"};
+  Call<void*, unsigned char, size_t, Stream> set_bytes{library, "cuMemsetD8Async"};
   Call<Stream, void*, uint64_t, unsigned> write_value{library, "cuStreamWriteValue64_v2"};
   Call<Stream*, unsigned, int> create_stream{library, "cuStreamCreateWithPriority"};
   Call<Stream> destroy_stream{library, "cuStreamDestroy_v2"};

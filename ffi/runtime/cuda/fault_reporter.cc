@@ -11,7 +11,7 @@ namespace {
 using namespace std::chrono_literals;
 using detail::FaultMessage;
 
-constexpr size_t kPageNotes = 4096;
+constexpr size_t kPageMessages = 4096;
 
 // Never destroyed: other threads may still report while the process exits.
 struct Log {
@@ -26,7 +26,7 @@ struct Log {
 
 std::string DescribeFault(uint64_t fault) {
   const int peer = int(unsigned(fault) >> FaultMessage::kPeerShift) - 1;
-  const std::string rank = peer < 0 ? "a rank" : Message("rank ", peer);
+  const std::string rank = peer < 0 ? "a rank" : Concat("rank ", peer);
   switch (fault % (1 << FaultMessage::kPeerShift)) {
     case FaultMessage::kLateRank:
       return rank + " did not arrive within JAX_EXT_TIMEOUT_S";
@@ -47,7 +47,7 @@ std::string DescribeFault(uint64_t fault) {
     case FaultMessage::kSlicesOverlap:
       return "two slices are sent to the same row of one output; correct output_offsets";
     default:
-      return Message("it gave up with the unknown code ", unsigned(fault));
+      return Concat("it gave up with the unknown code ", unsigned(fault));
   }
 }
 
@@ -85,40 +85,40 @@ FaultReporter::~FaultReporter() {
   fault_log.reporters.erase(this);
 }
 
-FaultMessage* FaultReporter::NewNote(std::optional<int> rank) {
+FaultMessage* FaultReporter::NewMessage(std::optional<int> rank) {
   // Allocating can wait for the GPU, and that for Poll, so it has a lock of its own.
   std::lock_guard pages_lock(pages_mutex_);
-  if (notes_ % kPageNotes == 0) {
-    pages_.emplace_back(&device_, Memory::kPinned, kPageNotes * sizeof(FaultMessage),
-                        counters.fault_note_bytes);
+  if (messages_ % kPageMessages == 0) {
+    pages_.emplace_back(&device_, Memory::kPinned, kPageMessages * sizeof(FaultMessage),
+                        counters.fault_message_bytes);
   }
-  auto* note =
-      new (pages_.back().data() + notes_++ % kPageNotes * sizeof(FaultMessage)) FaultMessage{};
+  auto* message = new (pages_.back().data() + messages_++ % kPageMessages * sizeof(FaultMessage))
+      FaultMessage{};
   std::lock_guard lock(mutex_);
-  writers_.emplace(note, Writer{rank});
-  return note;
+  writers_.emplace(message, Writer{rank});
+  return message;
 }
 
-void FaultReporter::Remember(FaultMessage* note, unsigned call, std::string_view name) {
+void FaultReporter::Remember(FaultMessage* message, unsigned call, std::string_view name) {
   std::lock_guard lock(mutex_);
-  writers_.at(note).names.try_emplace(call, name);
+  writers_.at(message).names.try_emplace(call, name);
 }
 
 void FaultReporter::Poll() {
   std::lock_guard lock(mutex_);
-  for (auto& [note, writer] : writers_) {
-    if (std::atomic_ref(note->printed)) continue;
-    const uint64_t hearsay = std::atomic_ref(note->hearsay);
+  for (auto& [message, writer] : writers_) {
+    if (std::atomic_ref(message->printed)) continue;
+    const uint64_t hearsay = std::atomic_ref(message->hearsay);
     if (hearsay) std::this_thread::sleep_for(10ms);  // For the rank's slower blocks.
-    uint64_t fault = std::atomic_ref(note->fault);
+    uint64_t fault = std::atomic_ref(message->fault);
     if (!(fault = fault ? fault : hearsay)) continue;
-    std::string line = Message("jax_ext kernel '", writer.names[fault >> FaultMessage::kCallShift],
-                               "' on ", writer.rank ? Message("rank ", *writer.rank, ", ") : "",
-                               "GPU ", device_.ordinal(), ": ", DescribeFault(fault));
+    std::string line = Concat("jax_ext kernel '", writer.names[fault >> FaultMessage::kCallShift],
+                              "' on ", writer.rank ? Concat("rank ", *writer.rank, ", ") : "",
+                              "GPU ", device_.ordinal(), ": ", DescribeFault(fault));
     std::fprintf(stderr, "%s\n", line.c_str());
     std::lock_guard lines_lock(fault_log.lines_mutex);
     fault_log.lines.push_back(std::move(line));
-    std::atomic_ref(note->printed) = 1;
+    std::atomic_ref(message->printed) = 1;
   }
 }
 

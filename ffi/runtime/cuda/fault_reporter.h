@@ -15,20 +15,20 @@ std::string DescribeFault(uint64_t fault);
 // A line for each fault that this process's kernels have had. Each is also printed, once.
 std::vector<std::string> Faults();
 
-// Stops the threads that watch, since the driver's exit handlers may unmap the notes.
+// Stops the threads that watch, since the driver's exit handlers may unmap the messages.
 void StopWatchingForFaults();
 
-// Watches the notes of one GPU.
+// Watches the messages of one GPU.
 class FaultReporter {
  public:
   explicit FaultReporter(const Device& device);
   ~FaultReporter();
 
   // For one module, or with `rank` for one team. It lasts as long as this does.
-  detail::FaultMessage* NewNote(std::optional<int> rank = std::nullopt);
+  detail::FaultMessage* NewMessage(std::optional<int> rank = std::nullopt);
 
-  // Before a kernel can write to `note`. `call` is that of its `Team`, or 0.
-  void Remember(detail::FaultMessage* note, unsigned call, std::string_view name);
+  // Before a kernel can write to `message`. `call` is that of its `Team`, or 0.
+  void Remember(detail::FaultMessage* message, unsigned call, std::string_view name);
 
  private:
   struct Writer {
@@ -42,7 +42,7 @@ class FaultReporter {
   const Device& device_;
   std::mutex pages_mutex_;
   std::deque<Memory> pages_;
-  size_t notes_ = 0;
+  size_t messages_ = 0;
   std::mutex mutex_;
   std::map<detail::FaultMessage*, Writer> writers_;
   std::jthread thread_;

@@ -28,7 +28,7 @@ void* Memory::Allocate(const Device* device, Kind kind, size_t size) {
   if (status || !data) {
     Fail<OutOfMemory>(
         "there is no room for ", size, " bytes of ",
-        !device || kind == kPinned ? "host memory" : Message("GPU memory; ", kHowToLeaveRoom));
+        !device || kind == kPinned ? "host memory" : Concat("GPU memory; ", kHowToLeaveRoom));
   }
   return data;
 }
@@ -44,7 +44,7 @@ Memory::~Memory() {
   if (kind_ == kPinned) driver().free_pinned(data_);
 }
 
-void Fill(const Device* device, void* destination, const void* source, size_t size) {
+void CopyOrZero(const Device* device, void* destination, const void* source, size_t size) {
   if (!device) {
     source ? std::memcpy(destination, source, size) : std::memset(destination, 0, size);
     return;
@@ -54,7 +54,7 @@ void Fill(const Device* device, void* destination, const void* source, size_t si
   if (source) {
     cuda::Check(driver().copy, destination, source, size, stream);
   } else {
-    cuda::Check(driver().fill, destination, 0, size, stream);
+    cuda::Check(driver().set_bytes, destination, 0, size, stream);
   }
   cuda::Check(driver().synchronize_stream, stream);
 }

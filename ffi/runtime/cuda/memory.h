@@ -48,7 +48,7 @@ class Memory {
 };
 
 // Copies from `source`, or writes zeros if that is null, and waits until it is done.
-void Fill(const Device* device, void* destination, const void* source, size_t size);
+void CopyOrZero(const Device* device, void* destination, const void* source, size_t size);
 
 struct PinnedAddresses {
   uintptr_t host, device;

@@ -9,12 +9,13 @@
 namespace jax_ext {
 namespace {
 
-void CheckSameRequest(const std::vector<Heap::Note>& notes) {
-  for (const Heap::Note& note : notes) {
-    if (note.bytes == notes[0].bytes && note.fingerprint == notes[0].fingerprint) continue;
+void CheckSameRequest(const std::vector<Heap::Message>& messages) {
+  for (const Heap::Message& message : messages) {
+    if (message.bytes == messages[0].bytes && message.fingerprint == messages[0].fingerprint)
+      continue;
     Fail<std::invalid_argument>(
         "the processes ask for symmetric arrays of different sizes, shapes or dtypes (",
-        notes[0].bytes, " and ", note.bytes,
+        messages[0].bytes, " and ", message.bytes,
         " bytes a shard); all must make the same calls in the same order");
   }
 }
@@ -24,7 +25,7 @@ void CheckSameRequest(const std::vector<Heap::Note>& notes) {
 Heap::Block::Block(const Lease& lease, uint64_t number, std::shared_ptr<Freed> freed,
                    bool in_new_segment)
     : in_new_segment(in_new_segment),
-      segment_(lease.piece->segment),
+      segment_(lease.arena->segment),
       offset_(lease.offset),
       number_(number),
       freed_(std::move(freed)),
@@ -40,32 +41,32 @@ std::unique_ptr<Heap::Block> Heap::Allocate(size_t bytes, uint64_t fingerprint,
   std::lock_guard lock(mutex_);
   CheckSameRequest(TradeFrees({kRequest, bytes, fingerprint}, all_gather));
   bytes = RoundUp(std::max<size_t>(bytes, 1), kAlignment);
-  if (auto block = Place(bytes, false)) return block;
+  if (auto block = TryLease(bytes, false)) return block;
   Grow(bytes, all_gather);
-  return Place(bytes, true);
+  return TryLease(bytes, true);
 }
 
-void Heap::Meet(Stage stage, const AllGather& all_gather) {
+void Heap::Rendezvous(Phase phase, const AllGather& all_gather) {
   std::lock_guard lock(mutex_);
-  Gather({stage}, all_gather);
+  Gather({phase}, all_gather);
 }
 
-std::vector<Heap::Note> Heap::Gather(Note note, const AllGather& all_gather) {
-  note.random = random_();
+std::vector<Heap::Message> Heap::Gather(Message message, const AllGather& all_gather) {
+  message.random = random_();
   // If this throws, the others may have got further.
-  note.is_new = !std::exchange(in_step_, false);
-  auto notes = all_gather(note);
-  if (std::ranges::count(notes, note.stage, &Note::stage) != std::ssize(notes)) {
+  message.is_new = !std::exchange(in_step_, false);
+  auto messages = all_gather(message);
+  if (std::ranges::count(messages, message.phase, &Message::phase) != std::ssize(messages)) {
     Fail<std::invalid_argument>(
         "another process asked for a symmetric array that cannot be made, or failed or was "
         "interrupted while it made one; see its log, and call again in all processes");
   }
-  in_step_ = !note.is_new || note.stage == kRequest;
-  return notes;
+  in_step_ = !message.is_new || message.phase == kRequest;
+  return messages;
 }
 
-std::vector<Heap::Note> Heap::TradeFrees(Note request, const AllGather& all_gather) {
-  constexpr size_t kListed = std::extent_v<decltype(Note::freed)>;
+std::vector<Heap::Message> Heap::TradeFrees(Message request, const AllGather& all_gather) {
+  constexpr size_t kListed = std::extent_v<decltype(Message::freed)>;
   std::vector<uint64_t> freed;
   {
     std::lock_guard lock(freed_->mutex);
@@ -76,34 +77,36 @@ std::vector<Heap::Note> Heap::TradeFrees(Note request, const AllGather& all_gath
     for (size_t at = 0; at < kListed && !freed.empty(); ++at, freed.pop_back()) {
       request.freed[at] = freed.back();
     }
-    auto notes = Gather(request, all_gather);
+    auto messages = Gather(request, all_gather);
     // One process's runtime has started again, so all do. Old blocks keep their segments.
-    if (std::ranges::any_of(notes, &Note::is_new)) {
-      leases_.clear(), pieces_.clear();
+    if (std::ranges::any_of(messages, &Message::is_new)) {
+      leases_.clear(), arenas_.clear();
       count_ = 0;
       freed_ = std::make_shared<Freed>();
-      return notes;
+      return messages;
     }
-    for (const Note& note : notes) {
-      for (uint64_t lease : std::span(note.freed, std::min<size_t>(note.freed_count, kListed))) {
-        Release(lease, notes.size());
+    for (const Message& message : messages) {
+      for (uint64_t lease :
+           std::span(message.freed, std::min<size_t>(message.freed_count, kListed))) {
+        Release(lease, messages.size());
       }
     }
-    if (std::ranges::max(notes, {}, &Note::freed_count).freed_count <= kListed) return notes;
+    if (std::ranges::max(messages, {}, &Message::freed_count).freed_count <= kListed)
+      return messages;
   }
 }
 
 void Heap::Release(uint64_t number, size_t processes) {
   Lease& lease = leases_.at(number);
   if (++lease.processes_done < processes) return;
-  lease.piece->gaps.Give(lease.offset, lease.size);
+  lease.arena->gaps.Give(lease.offset, lease.size);
   leases_.erase(number);
 }
 
-std::unique_ptr<Heap::Block> Heap::Place(size_t bytes, bool in_new_segment) {
-  for (auto& [_, piece] : pieces_) {
-    if (auto offset = piece.gaps.Take(bytes)) {
-      const Lease& lease = leases_[++count_] = {&piece, *offset, bytes, 0};
+std::unique_ptr<Heap::Block> Heap::TryLease(size_t bytes, bool in_new_segment) {
+  for (auto& [_, arena] : arenas_) {
+    if (auto offset = arena.gaps.Take(bytes)) {
+      const Lease& lease = leases_[++count_] = {&arena, *offset, bytes, 0};
       return std::unique_ptr<Block>(new Block(lease, count_, freed_, in_new_segment));
     }
   }
@@ -111,13 +114,13 @@ std::unique_ptr<Heap::Block> Heap::Place(size_t bytes, bool in_new_segment) {
 }
 
 void Heap::Grow(size_t bytes, const AllGather& all_gather) {
-  // Unused pieces are too small for this block, and the new one can serve in their place.
-  std::erase_if(pieces_, [](const auto& entry) { return entry.second.gaps.IsUnused(); });
+  // Unused arenas are too small for this block, and the new one can serve in their place.
+  std::erase_if(arenas_, [](const auto& entry) { return entry.second.gaps.IsUnused(); });
   size_t held = 0;
-  for (const auto& [_, piece] : pieces_) held += piece.segment->size;
+  for (const auto& [_, arena] : arenas_) held += arena.segment->size;
   const size_t least = RoundUp(bytes, kPageBytes);
 
-  std::vector<Note> notes;
+  std::vector<Message> messages;
   std::exception_ptr fault;
   for (size_t size : {std::max(least, std::clamp(held, kLeastGrowth, kMostGrowth)), least}) {
     // Memory is free only when every rank that mapped it has let go. A slow one costs only room.
@@ -130,15 +133,15 @@ void Heap::Grow(size_t bytes, const AllGather& all_gather) {
     } catch (...) {
       fault = std::current_exception();  // The others must not be left waiting.
     }
-    notes = Gather({.stage = kGrowing, .has_no_room = !segment}, all_gather);
-    if (std::ranges::none_of(notes, &Note::has_no_room)) {
-      pieces_.emplace(++count_, Piece{std::move(segment), FreeList(size)});
+    messages = Gather({.phase = kGrowing, .has_no_room = !segment}, all_gather);
+    if (std::ranges::none_of(messages, &Message::has_no_room)) {
+      arenas_.emplace(++count_, Arena{std::move(segment), FreeList(size)});
       return;
     }
   }
   if (fault) std::rethrow_exception(fault);
-  Fail<OutOfMemory>("out of memory: ", std::ranges::count(notes, 1u, &Note::has_no_room), " of ",
-                    notes.size(), " processes have no room for ", least,
+  Fail<OutOfMemory>("out of memory: ", std::ranges::count(messages, 1u, &Message::has_no_room),
+                    " of ", messages.size(), " processes have no room for ", least,
                     " more bytes of symmetric memory on each device, beside the heap's ", held,
                     "; free symmetric arrays in all processes, or ", kHowToLeaveRoom);
 }

@@ -6,7 +6,7 @@ namespace jax_ext::nccl {
 namespace {
 
 std::string Dotted(int version) {
-  return Message(version / 10000, ".", version / 100 % 100, ".", version % 100);
+  return Concat(version / 10000, ".", version / 100 % 100, ".", version % 100);
 }
 
 }  // namespace
@@ -30,8 +30,8 @@ std::optional<std::string> WhyOlderThan(int needed) {
   int loaded;
   api().version(&loaded);
   if (loaded >= needed) return std::nullopt;
-  return Message("NCCL ", Dotted(loaded), " is loaded, and ", Dotted(needed),
-                 " is needed; upgrade nvidia-nccl-cu13, and check LD_LIBRARY_PATH");
+  return Concat("NCCL ", Dotted(loaded), " is loaded, and ", Dotted(needed),
+                " is needed; upgrade nvidia-nccl-cu13, and check LD_LIBRARY_PATH");
 }
 
 void Finish(Comm comm, const char* call, Result result) {

@@ -18,12 +18,12 @@ using Window = void*;
 
 constexpr Result kInProgress = 7;
 constexpr unsigned kMagic = 0xcafebeef;
-constexpr unsigned kLayoutVersion = 23200;
+constexpr unsigned kDeviceApiVersion = 23200;
 constexpr int kUndefined = INT32_MIN;
 
 struct Properties {
   size_t size = sizeof(Properties);
-  unsigned magic = kMagic, version = kLayoutVersion;
+  unsigned magic = kMagic, version = kDeviceApiVersion;
   int rank = 0, ranks = 0, cuda_device = 0, nvml_device = 0;
   bool device_api = false, multimem = false;
   int gin_type = 0, lsa_teams = 0;
@@ -35,7 +35,7 @@ struct Properties {
 // Fields that we leave alone hold the values of NCCL's initializer.
 struct Requirements {
   size_t size = sizeof(Requirements);
-  unsigned magic = kMagic, version = kLayoutVersion;
+  unsigned magic = kMagic, version = kDeviceApiVersion;
   void *resources = nullptr, *teams = nullptr;
   bool lsa_multimem = false;
   int barriers = 0, lsa_barriers = 0, rail_gin_barriers = 0, ll_blocks = 0, ll_slots = 0;

@@ -28,21 +28,21 @@ SharedLayout WindowTable::Share(const Allocation& allocation, void* buffer) {
   auto found = std::ranges::find(entries_, allocation, &Entry::mine);
   uint64_t offset = static_cast<std::byte*>(buffer) - allocation.base;
   auto all = backend_.all_gather({found == entries_.end() ? -1 : found - entries_.begin(), offset});
-  auto notes = std::span(all).first(size_);
+  auto places = std::span(all).first(size_);
 
   // A rank that has a window keeps to it, so that its buffer has one address throughout a run.
-  auto unregistered = [](const Place& note) { return note.window < 0; };
-  if (std::ranges::any_of(notes, unregistered)) {
+  auto unregistered = [](const Place& place) { return place.window < 0; };
+  if (std::ranges::any_of(places, unregistered)) {
     const Allocation given = found == entries_.end() ? allocation : Allocation{};
     entries_.push_back({given, backend_.register_window(given)});
-    for (auto& note : notes) {
-      if (unregistered(note)) note.window = entries_.size() - 1;
+    for (auto& place : places) {
+      if (unregistered(place)) place.window = entries_.size() - 1;
     }
   }
 
   SharedLayout layout{};
   for (int peer = 0; peer < size_; ++peer) {
-    SetPlace(layout, peer, entries_.at(notes[peer].window).window, notes[peer].offset);
+    SetPlace(layout, peer, entries_.at(places[peer].window).window, places[peer].offset);
   }
   return layout;
 }

@@ -28,7 +28,7 @@ void SetPlace(SharedLayout& layout, int rank, const Window& window, uint64_t off
 bool IsSymmetric(const SharedLayout& layout, int ranks);
 
 // Registration is collective, but each rank's allocator places buffers on its own. So ranks trade
-// notes on every run: all register if any must, and each learns the others' offsets.
+// places on every run: all register if any must, and each learns the others' offsets.
 class WindowTable {
  public:
   // Past this many windows the table starts again, so an allocator that frees cannot leak them.

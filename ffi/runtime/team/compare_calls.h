@@ -15,7 +15,7 @@ constexpr std::string_view kCompareCallsPtx = R"(
 .address_size 64
 
 .visible .entry jax_ext_compare_calls(.param .u64 calls, .param .u32 ranks, .param .u64 mine,
-                                      .param .u64 note, .param .u64 fault, .param .u64 blame) {
+                                      .param .u64 message, .param .u64 fault, .param .u64 blame) {
   .reg .pred %p;
   .reg .u32 %left;
   .reg .u64 %at, %mine, %theirs, %fault, %blame, %now, %deadline;
@@ -35,7 +35,7 @@ next:
   @%p bra next;
   ret;
 differs:
-  ld.param.u64 %at, [note];
+  ld.param.u64 %at, [message];
   st.volatile.global.u64 [%at], %fault;
   mov.u64 %deadline, %globaltimer;
   add.u64 %deadline, %deadline, 2000000000;

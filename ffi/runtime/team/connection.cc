@@ -22,7 +22,7 @@ std::unique_ptr<Memory> Connection::NewWorkspace(Device& device, const Group& gr
 Connection::Connection(Device& device, const Group& group, std::unique_ptr<Memory> workspace,
                        cuda::Stream stream)
     : device_(device), group_(group), workspace_(std::move(workspace)) {
-  cuda::Check(driver().fill, workspace_->data(), 0, WorkspaceBytes(group), stream);
+  cuda::Check(driver().set_bytes, workspace_->data(), 0, WorkspaceBytes(group), stream);
   cuda::Check(driver().synchronize_stream, stream);
   Metadata metadata{};
   TeamHeader& header = metadata.header;

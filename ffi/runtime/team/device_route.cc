@@ -29,7 +29,7 @@ DeviceRoute::DeviceRoute(Device& device, Group& group, const HeapIndex& heap_ind
       heap_index_(heap_index),
       rank_(group.properties.rank),
       size_(group.properties.ranks),
-      fault_note_(device.faults().NewNote(rank_)),
+      fault_message_(device.faults().NewMessage(rank_)),
       tables_(TableBackend()),
       stream_(stream) {}
 
@@ -47,7 +47,7 @@ void DeviceRoute::Reconnect() {
     workspace = Connection::NewWorkspace(device_, group_);
   } catch (const OutOfMemory&) {  // The others must hear of it before they wait inside NCCL.
   }
-  if (std::ranges::any_of(Meet(workspace ? kNothing : kConnection), &Note::need)) {
+  if (std::ranges::any_of(Rendezvous(workspace ? kNothing : kConnection), &Message::need)) {
     Fail<Refusal>("out of memory: a rank has no room for its workspace; ", kHowToLeaveRoom);
   }
   Connect(std::move(workspace));
@@ -106,18 +106,18 @@ void DeviceRoute::CreateDeviceComm() {
     connection_->CreateDeviceComm(variant_);
   } catch (const std::exception& error) {
     if (!variant_.multimem) throw;
-    const auto message = Message("NCCL could not set up multimem; set NCCL_NVLS_ENABLE=0 to go ",
-                                 "without it. ", error.what());
+    const auto reason = Concat("NCCL could not set up multimem; set NCCL_NVLS_ENABLE=0 to go ",
+                               "without it. ", error.what());
     // A rank that NCCL has not refused is still waiting inside it.
     constexpr Seconds kPatience(10);
-    const Note refused{fingerprint_, kDeviceComm, {}, 0};
+    const Message refused{fingerprint_, kDeviceComm, {}, 0};
     try {
-      auto notes = group_.exchange->AllGather(refused, kPatience);
-      if (std::ranges::count(notes, kDeviceComm, &Note::need) != size_) throw error;
+      auto messages = group_.exchange->AllGather(refused, kPatience);
+      if (std::ranges::count(messages, kDeviceComm, &Message::need) != size_) throw error;
     } catch (...) {
-      Fail(message);
+      Fail(reason);
     }
-    Fail<Refusal>(message);
+    Fail<Refusal>(reason);
   }
 }
 
@@ -150,7 +150,7 @@ DeviceRoute::Need DeviceRoute::FindNeed(const Capture& capture) {
   return capture.IsStale({this, metadata->hash}) ? kNewProgram : kNothing;
 }
 
-// Meets the other ranks, sets up with them whatever any of them lacks, and calls `then`.
+// Has a rendezvous, sets up with the other ranks whatever any of them lacks, and calls `then`.
 void DeviceRoute::Join(const Capture& capture, uint64_t run, cuda::Stream stream, auto then) try {
   if (std::exchange(run_, run) != run) {
     ++pass_;
@@ -160,14 +160,14 @@ void DeviceRoute::Join(const Capture& capture, uint64_t run, cuda::Stream stream
     if (xla_windows_) xla_windows_->Trim();
   }
   // Before anything that waits inside NCCL, where a missing rank would hold us for ever.
-  auto notes = Meet(FindNeed(capture));
+  auto messages = Rendezvous(FindNeed(capture));
   // The cleaner may have freed a segment since the last call, but cannot until this one ends.
-  if (std::ranges::count(std::span(notes).first(size_), heap_windows_hash_, &Note::heap_windows) !=
-      size_) {
+  if (std::ranges::count(std::span(messages).first(size_), heap_windows_hash_,
+                         &Message::heap_windows) != size_) {
     AgreeOnHeapWindows();
   }
-  for (Need need; (need = std::ranges::max(notes, {}, &Note::need).need);
-       notes = Meet(FindNeed(capture))) {
+  for (Need need; (need = std::ranges::max(messages, {}, &Message::need).need);
+       messages = Rendezvous(FindNeed(capture))) {
     if (need == kConnection) Reconnect();
     if (need == kDeviceComm) WithRoom([&] { CreateDeviceComm(); });
     if (need == kNewProgram) Fail<Refusal>(Capture::kStale);
@@ -185,7 +185,7 @@ void DeviceRoute::Initialize(const KernelCall& call, Buffers buffers, const Capt
   // This fails on all ranks alike, so the group can go on.
   device_.CheckAllBlocksResident(call.Load(device_), call.shape);
   Select(&call);
-  device_.faults().Remember(fault_note_, fingerprint_, call.name);
+  device_.faults().Remember(fault_message_, fingerprint_, call.name);
   Join(capture, run, stream, [&] {
     if (call.collective->uses_peer_atomics) CheckPeerAtomics();
     if (!ShareBuffers(call, buffers)) return;
@@ -256,21 +256,21 @@ SharedLayout DeviceRoute::ShareFromXla(void* buffer) {
 SharedLayout DeviceRoute::ShareFromHeap(void* buffer) {
   const Allocation segment = heap_index_.Find(buffer).value_or(Allocation{});
   const uint64_t offset = uintptr_t(buffer) - uintptr_t(segment.base);
-  auto notes =
-      Meet(heap_windows_.contains(segment.id) ? kNothing : kWindow, {int64_t(segment.id), offset});
+  auto messages = Rendezvous(heap_windows_.contains(segment.id) ? kNothing : kWindow,
+                             {int64_t(segment.id), offset});
   for (int peer = 0; peer < size_; ++peer) {
-    if (notes[peer].place.window) continue;
+    if (messages[peer].place.window) continue;
     Fail<Refusal>("an operand that must be a symmetric array is not in the symmetric heap on rank ",
                   peer, ". Make it with jax_ext.symmetric, and pass it to the jitted function and ",
                   "the kernel as it is. If the kernel updates it, donate it and return the ",
                   "update, or XLA moves it to a copy");
   }
   for (int peer = 0; peer < size_; ++peer) {
-    if (notes[peer].place == notes[rank_].place) continue;
+    if (messages[peer].place == messages[rank_].place) continue;
     Fail<Refusal>("the ranks passed shards of different symmetric arrays; all must pass the same");
   }
   if (!group_.comm) return {};
-  if (std::ranges::any_of(notes, &Note::need)) {
+  if (std::ranges::any_of(messages, &Message::need)) {
     ForgetSegment(segment.id);
     heap_windows_.emplace(segment.id, Register(segment));
     heap_windows_hash_ ^= segment.id;
@@ -286,14 +286,17 @@ void DeviceRoute::Publish(const PeerTables::Key& key, std::span<const uint64_t> 
   counters.table_updates += tables_.Update(key, content, pass_);
 }
 
-std::array<DeviceRoute::Note, kMaxRanks> DeviceRoute::Meet(Need need, WindowTable::Place place) {
-  return group_.exchange->AllGather(Note{fingerprint_, need, place, heap_windows_hash_}, Timeout());
+std::array<DeviceRoute::Message, kMaxRanks> DeviceRoute::Rendezvous(Need need,
+                                                                    WindowTable::Place place) {
+  return group_.exchange->AllGather(Message{fingerprint_, need, place, heap_windows_hash_},
+                                    Timeout());
 }
 
 std::vector<uint64_t> DeviceRoute::Gather(uint64_t word) {
-  const auto notes = Meet(kNothing, {0, word});
+  const auto messages = Rendezvous(kNothing, {0, word});
   std::vector<uint64_t> words;
-  for (const Note& note : std::span(notes).first(size_)) words.push_back(note.place.offset);
+  for (const Message& message : std::span(messages).first(size_))
+    words.push_back(message.place.offset);
   return words;
 }
 
@@ -305,7 +308,7 @@ void DeviceRoute::Launch(const KernelCall& call, Buffers buffers, Capture* captu
   if (!metadata) Fail("it was launched without being initialized");
   metadata->header.call = fingerprint_;
   metadata->header.timeout_ns = Timeout().count() * 1e9;
-  metadata->header.fault_message = fault_note_;
+  metadata->header.fault_message = fault_message_;
   if (capture) *capture = {this, metadata->hash};
   launched_ = metadata;
   call.Launch(device_, buffers, stream, this);
@@ -328,7 +331,7 @@ WindowTable::Backend DeviceRoute::WindowBackend() {
       .all_gather =
           [this](WindowTable::Place mine) {
             WindowTable::Places places;
-            std::ranges::transform(Meet(kNothing, mine), places.begin(), &Note::place);
+            std::ranges::transform(Rendezvous(kNothing, mine), places.begin(), &Message::place);
             return places;
           },
       .register_window = [this](const Allocation& given) { return Register(given); },

@@ -17,7 +17,7 @@ class DeviceRoute final : private Peers {
   // The group must have its exchange.
   DeviceRoute(Device& device, Group& group, const HeapIndex& heap_index, cuda::Stream stream);
 
-  // Collective. For a group's first use, when the ranks cannot meet yet.
+  // Collective. For a group's first use, when the ranks cannot rendezvous yet.
   void Connect(std::unique_ptr<Memory> workspace);
 
   // See Team. After a fault that other ranks may not share, their next Initialize throws too.
@@ -32,8 +32,8 @@ class DeviceRoute final : private Peers {
   // What keeps a rank from making a call.
   enum Need : uint64_t { kNothing, kNewProgram, kWindow, kDeviceComm, kConnection };
 
-  struct Note {
-    uint64_t call;
+  struct Message {
+    uint64_t fingerprint;
     Need need;
     WindowTable::Place place;
     uint64_t heap_windows;  // A hash of their tags.
@@ -60,7 +60,7 @@ class DeviceRoute final : private Peers {
   SharedLayout ShareFromXla(void* buffer);
   SharedLayout ShareFromHeap(void* buffer);
   void Publish(const PeerTables::Key& key, std::span<const uint64_t> content);
-  std::array<Note, kMaxRanks> Meet(Need need, WindowTable::Place place = {});
+  std::array<Message, kMaxRanks> Rendezvous(Need need, WindowTable::Place place = {});
   std::vector<uint64_t> Gather(uint64_t word);
   WindowTable::Backend WindowBackend();
   PeerTables::Backend TableBackend();
@@ -71,7 +71,7 @@ class DeviceRoute final : private Peers {
   const int rank_, size_;
 
   // Graphs refer to these, so they outlast a connection.
-  detail::FaultMessage* const fault_note_;
+  detail::FaultMessage* const fault_message_;
   std::deque<Memory> table_chunks_;
   PeerTables tables_;
   std::optional<Connection> connection_;

@@ -10,7 +10,8 @@ Group& Group::Get(const Device& device, nccl::Comm comm) {
   nccl::Properties properties;
   if (!comm) {
     properties.ranks = 1;
-  } else if (!nccl::WhyOlderThan(nccl::kLayoutVersion)) {  // An older one would misread the struct.
+  } else if (!nccl::WhyOlderThan(
+                 nccl::kDeviceApiVersion)) {  // An older one would misread the struct.
     nccl::Check(comm, nccl::api().properties, comm, &properties);
   }
   std::lock_guard lock(mutex);

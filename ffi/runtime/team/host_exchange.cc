@@ -19,7 +19,7 @@ using namespace std::chrono_literals;
 struct HostExchange::Board {
   struct alignas(64) Slot {
     std::atomic<uint64_t> round;
-    std::byte note[kMaxNoteBytes];
+    std::byte message[kMaxMessageBytes];
   };
 
   std::atomic<int> attached;
@@ -74,7 +74,7 @@ void HostExchange::WaitFor(int peer, Seconds timeout) {
   const auto& posted = board_->slots[round_ % 2][peer].round;
   auto start = std::chrono::steady_clock::now();
   while (true) {
-    // Read first: a rank that posted and then gave up has left a note that says more.
+    // Read first: a rank that posted and then gave up has left a message that says more.
     bool abandoned = board_->quitter_plus_one != 0;
     if (posted.load(std::memory_order_acquire) == round_) return;
     if (abandoned) CheckNotAbandoned();
@@ -95,12 +95,12 @@ void HostExchange::WaitFor(int peer, Seconds timeout) {
 void HostExchange::AllGather(const void* mine, void* all, size_t bytes, Seconds timeout) {
   CheckNotAbandoned();
   auto& slots = board_->slots[++round_ % 2];
-  std::memcpy(slots[rank_].note, mine, bytes);
+  std::memcpy(slots[rank_].message, mine, bytes);
   slots[rank_].round.store(round_, std::memory_order_release);
   for (int peer = 0; peer < size_; ++peer) {
     WaitFor(peer, timeout);
-    std::memcpy(static_cast<std::byte*>(all) + peer * bytes, slots[peer].note, bytes);
-    if (std::memcmp(slots[peer].note, mine, sizeof(uint64_t)) != 0) {
+    std::memcpy(static_cast<std::byte*>(all) + peer * bytes, slots[peer].message, bytes);
+    if (std::memcmp(slots[peer].message, mine, sizeof(uint64_t)) != 0) {
       Abandon();
       Fail("rank ", peer, " of the group is in a different collective, or one of another shape; ",
            "all ranks must make the same calls in the same order");

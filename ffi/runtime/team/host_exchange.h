@@ -13,7 +13,7 @@ namespace jax_ext {
 
 class HostExchange {
  public:
-  static constexpr size_t kMaxNoteBytes = 248;
+  static constexpr size_t kMaxMessageBytes = 248;
 
   // Every rank gives the same name, which no other group may use.
   HostExchange(std::string name, int rank, int size);
@@ -24,14 +24,14 @@ class HostExchange {
   // whether they all found the same memory.
   bool Seal();
 
-  // A note's first word must be equal on all ranks. Throws if it is not, or a rank gives up or is
-  // late, and the exchange then stays broken. The entries past the group's size are zero.
-  template <typename Note>
-  std::array<Note, kMaxRanks> AllGather(const Note& note, Seconds timeout) {
-    static_assert(std::is_trivially_copyable_v<Note> && sizeof note <= kMaxNoteBytes);
-    std::array<Note, kMaxRanks> notes{};
-    AllGather(&note, notes.data(), sizeof note, timeout);
-    return notes;
+  // A message's first word must be equal on all ranks. Throws if it is not, or a rank gives up or
+  // is late, and the exchange then stays broken. The entries past the group's size are zero.
+  template <typename Message>
+  std::array<Message, kMaxRanks> AllGather(const Message& message, Seconds timeout) {
+    static_assert(std::is_trivially_copyable_v<Message> && sizeof message <= kMaxMessageBytes);
+    std::array<Message, kMaxRanks> messages{};
+    AllGather(&message, messages.data(), sizeof message, timeout);
+    return messages;
   }
 
   int size() const { return size_; }

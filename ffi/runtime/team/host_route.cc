@@ -26,10 +26,10 @@ int Ask(nccl::Comm comm, const nccl::Api::Call<nccl::Comm, int*>& call) {
 
 }  // namespace
 
-struct HostRoute::Request {
+struct HostRoute::HostCall {
   static constexpr size_t kFixedWords = 5;
 
-  Request(const KernelCall& call, Buffers buffers, int ranks, cuda::Stream stream)
+  HostCall(const KernelCall& call, Buffers buffers, int ranks, cuda::Stream stream)
       : stream(stream) {
     std::span words = call.collective->host_call;
     if (words.size() != kFixedWords + (words[0] == kPermute ? ranks : 0) || buffers.size() != 2 ||
@@ -55,11 +55,11 @@ HostRoute::HostRoute(Device& device, nccl::Comm comm)
       comm_(comm),
       rank_(Ask(comm, nccl::api().rank)),
       size_(Ask(comm, nccl::api().ranks)),
-      fault_note_(device.faults().NewNote(rank_)),
+      fault_message_(device.faults().NewMessage(rank_)),
       compare_calls_(device.Load(
           {kCompareCallsSymbol, kCompareCallsPtx, kCompareCallsSymbol, 0, kCompareCallsSymbol})),
       calls_(&device, Memory::kDevice, size_ * sizeof(uint64_t), counters.workspace_bytes),
-      watchdog_(device, *fault_note_, [this](cuda::Stream stream) {
+      watchdog_(device, *fault_message_, [this](cuda::Stream stream) {
         uint64_t zero = 0;
         std::vector<void*> nulls(6, &zero);
         compare_calls_.Launch({}, nulls.data(), stream);
@@ -69,15 +69,15 @@ void HostRoute::Initialize(const KernelCall& call, Buffers buffers, cuda::Stream
   if (stream_ && stream_ != stream) cuda::Check(driver().synchronize_context);
   stream_ = stream;
   watchdog_.set_timeout(Timeout());
-  device_.faults().Remember(fault_note_, call.collective->fingerprint, call.name);
-  if (!Request(call, buffers, size_, nullptr).narrow_bytes) return;
+  device_.faults().Remember(fault_message_, call.collective->fingerprint, call.name);
+  if (!HostCall(call, buffers, size_, nullptr).narrow_bytes) return;
   call.LoadSibling(device_, kConvert);
   if (!staging_)
     staging_.emplace(&device_, Memory::kDevice, kStagingBytes, counters.workspace_bytes);
 }
 
 void HostRoute::Launch(const KernelCall& call, Buffers buffers, cuda::Stream stream) {
-  Request request(call, buffers, size_, stream);
+  HostCall request(call, buffers, size_, stream);
   watchdog_.Watch(stream, call.collective->fingerprint, [&] {
     CompareCalls(call.collective->fingerprint, stream);
     if (request.pattern == kAllToAll || request.pattern == kPermute) {
@@ -103,20 +103,20 @@ void HostRoute::CompareCalls(uint64_t fingerprint, cuda::Stream stream) {
   nccl::Check(comm_, nccl::api().all_gather, calls + rank_, calls, sizeof fingerprint, kBytes,
               comm_, stream);
   int ranks = size_;
-  FaultMessage* note = fault_note_;
+  FaultMessage* message = fault_message_;
   uint64_t fault = fingerprint << FaultMessage::kCallShift | FaultMessage::kOtherCall;
   uint64_t blame = 1 << FaultMessage::kPeerShift;
-  void* parameters[] = {&calls, &ranks, &fingerprint, &note, &fault, &blame};
+  void* parameters[] = {&calls, &ranks, &fingerprint, &message, &fault, &blame};
   compare_calls_.Launch({}, parameters, stream);
 }
 
-void HostRoute::Reduce(const Request& request, const void* from, void* to, size_t count) {
+void HostRoute::Reduce(const HostCall& request, const void* from, void* to, size_t count) {
   auto& call = request.pattern == kAllReduce ? nccl::api().all_reduce : nccl::api().reduce_scatter;
   nccl::Check(comm_, call, from, to, count, request.type, request.op, comm_, request.stream);
 }
 
 // NCCL would round 16-bit sums at every hop, and drop NaN from a maximum.
-void HostRoute::ReduceWidened(const Request& request, const LoadedKernel& convert) {
+void HostRoute::ReduceWidened(const HostCall& request, const LoadedKernel& convert) {
   const bool scatters = request.pattern == kReduceScatter;
   std::byte* const staging = staging_->data();
   const unsigned chunks = scatters ? size_ : 1;
@@ -138,10 +138,10 @@ void HostRoute::ReduceWidened(const Request& request, const LoadedKernel& conver
   }
 }
 
-void HostRoute::SendAndReceive(const Request& request) {
+void HostRoute::SendAndReceive(const HostCall& request) {
   const bool to_all = request.pattern == kAllToAll;
   if (!to_all && !std::ranges::count(request.destinations, rank_)) {
-    cuda::Check(driver().fill, request.to, 0, request.count, request.stream);
+    cuda::Check(driver().set_bytes, request.to, 0, request.count, request.stream);
   }
   nccl::Check(comm_, nccl::api().group_start);
   // The group's end reports the first error inside it.

@@ -19,17 +19,17 @@ class HostRoute {
   cuda::Stream stream() const { return stream_; }
 
  private:
-  struct Request;
+  struct HostCall;
 
   void CompareCalls(uint64_t fingerprint, cuda::Stream stream);
-  void Reduce(const Request& request, const void* from, void* to, size_t count);
-  void ReduceWidened(const Request& request, const LoadedKernel& convert);
-  void SendAndReceive(const Request& request);
+  void Reduce(const HostCall& request, const void* from, void* to, size_t count);
+  void ReduceWidened(const HostCall& request, const LoadedKernel& convert);
+  void SendAndReceive(const HostCall& request);
 
   Device& device_;
   nccl::Comm comm_;
   const int rank_, size_;
-  detail::FaultMessage* const fault_note_;
+  detail::FaultMessage* const fault_message_;
   const LoadedKernel& compare_calls_;
   Memory calls_;  // Each rank's fingerprint.
   std::optional<Memory> staging_;

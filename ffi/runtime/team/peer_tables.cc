@@ -7,12 +7,12 @@
 
 namespace jax_ext {
 
-bool PeerTables::Update(const Key& key, std::span<const uint64_t> content, uint64_t run) {
+bool PeerTables::Update(const Key& key, std::span<const uint64_t> content, uint64_t pass) {
   auto found = tables_.find(key);
   if (found == tables_.end())
     found = tables_.emplace(key, Table{Reserve(content.size()), {}, 0}).first;
   Table& table = found->second;
-  bool in_use = std::exchange(table.run, run) == run;
+  bool in_use = std::exchange(table.pass, pass) == pass;
   if (std::ranges::equal(table.content, content)) return false;
   if (in_use) {
     Fail("two calls share a buffer on this rank but not on another; all ranks must run the same ",

@@ -35,8 +35,9 @@ class PeerTables {
 
   explicit PeerTables(Backend backend) : backend_(std::move(backend)) {}
 
-  // Writes the words that have changed, and returns whether there were any.
-  bool Update(const Key& key, std::span<const uint64_t> content, uint64_t run);
+  // Writes the words that have changed, and returns whether there were any. Within one `pass`
+  // over a program's calls, a table has one content.
+  bool Update(const Key& key, std::span<const uint64_t> content, uint64_t pass);
 
   const void* Find(const Key& key) const;
 
@@ -44,7 +45,7 @@ class PeerTables {
   struct Table {
     uint64_t* address;
     std::vector<uint64_t> content;
-    uint64_t run;
+    uint64_t pass;
   };
 
   uint64_t* Reserve(size_t words);

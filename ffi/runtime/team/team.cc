@@ -10,18 +10,18 @@ namespace {
 
 std::string ExchangeName(const Group& group) {
   static std::atomic<int> lone_ranks;
-  if (group.comm) return Message("/jax_ext-", group.properties.hash);
-  return Message("/jax_ext-", getpid(), "-", lone_ranks++);
+  if (group.comm) return Concat("/jax_ext-", group.properties.hash);
+  return Concat("/jax_ext-", getpid(), "-", lone_ranks++);
 }
 
 }  // namespace
 
 std::optional<std::string> WhyNoDeviceApi(const nccl::Properties& has) {
-  if (auto reason = nccl::WhyOlderThan(nccl::kLayoutVersion)) return reason;
+  if (auto reason = nccl::WhyOlderThan(nccl::kDeviceApiVersion)) return reason;
   if (has.device_api && has.lsa_teams == 1 && has.ranks <= kMaxRanks) return std::nullopt;
-  return Message("NCCL's device API cannot reach all ", has.ranks, " ranks. It needs up to ",
-                 kMaxRanks, " GPUs on one host, with peer access and without NCCL_WIN_ENABLE=0 ",
-                 "or NCCL_CUMEM_ENABLE=0");
+  return Concat("NCCL's device API cannot reach all ", has.ranks, " ranks. It needs up to ",
+                kMaxRanks, " GPUs on one host, with peer access and without NCCL_WIN_ENABLE=0 ",
+                "or NCCL_CUMEM_ENABLE=0");
 }
 
 uint64_t Team::NewRun() {

@@ -14,17 +14,17 @@ constexpr auto kGrace = 5s;
 
 }  // namespace
 
-Watchdog::Watchdog(Device& device, FaultMessage& note,
+Watchdog::Watchdog(Device& device, FaultMessage& message,
                    std::function<void(cuda::Stream)> end_context)
     : device_(device),
-      note_(note),
+      fault_message_(message),
       end_context_(std::move(end_context)),
-      progress_memory_(&device, Memory::kPinned, sizeof(Progress), counters.workspace_bytes),
+      heartbeat_memory_(&device, Memory::kPinned, sizeof(Heartbeat), counters.workspace_bytes),
       timeout_(Timeout()) {
   // The driver lowers this to the highest there is, whose queue the stuck work does not block.
   constexpr int kUrgent = -100;
   cuda::Check(driver().create_stream, &side_stream_, cuda::kStreamNonBlocking, kUrgent);
-  progress_ = new (progress_memory_.data()) Progress{};
+  heartbeat_ = new (heartbeat_memory_.data()) Heartbeat{};
   thread_ = std::jthread([this](std::stop_token stop) { Patrol(stop); });
 }
 
@@ -40,10 +40,10 @@ void Watchdog::Watch(cuda::Stream stream, unsigned call, const std::function<voi
   };
   auto finish = [&] {
     enqueuing_ = false;
-    write(progress_->running, 0);
+    write(heartbeat_->running, 0);
   };
-  write(progress_->started, 1);
-  write(progress_->running, uint64_t(call) << FaultMessage::kCallShift | FaultMessage::kLateRank);
+  write(heartbeat_->started, 1);
+  write(heartbeat_->running, uint64_t(call) << FaultMessage::kCallShift | FaultMessage::kLateRank);
   enqueuing_ = true;
   try {
     enqueue();
@@ -58,9 +58,9 @@ void Watchdog::Patrol(std::stop_token stop) {
   for (auto since = std::chrono::steady_clock::now(); !stop.stop_requested();) {
     std::this_thread::sleep_for(100ms);
     auto now = std::chrono::steady_clock::now();
-    const uint64_t fault = progress_->running;
-    if (!fault || progress_->started) {
-      progress_->started = 0;
+    const uint64_t fault = heartbeat_->running;
+    if (!fault || heartbeat_->started) {
+      heartbeat_->started = 0;
       since = now;
     } else if (now - since > timeout_.load()) {
       return GiveUp(fault);
@@ -70,7 +70,7 @@ void Watchdog::Patrol(std::stop_token stop) {
 
 void Watchdog::GiveUp(uint64_t fault) {
   unsigned long long none = 0;  // A kernel's own reason says more.
-  std::atomic_ref(note_.fault).compare_exchange_strong(none, fault);
+  std::atomic_ref(fault_message_.fault).compare_exchange_strong(none, fault);
   // Its exception is dropped: the device has then failed already, and its user hears of that.
   auto ended = std::async(std::launch::async, [&] {
     Device::Scope scope(device_);

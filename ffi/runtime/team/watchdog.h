@@ -13,13 +13,13 @@ namespace jax_ext {
 class Watchdog {
  public:
   // `end_context` launches a kernel that fails, which ends everything on the device.
-  Watchdog(Device& device, detail::FaultMessage& note,
+  Watchdog(Device& device, detail::FaultMessage& message,
            std::function<void(cuda::Stream)> end_context);
   ~Watchdog();
 
   void set_timeout(Seconds timeout) { timeout_ = timeout; }
 
-  // If the work that `enqueue` puts on `stream` runs for longer than the timeout, this notes that
+  // If the work that `enqueue` puts on `stream` runs for longer than the timeout, this reports that
   // for `call` and ends the context. If another thread's driver call blocks that launch too, the
   // only way out is to end the process.
   void Watch(cuda::Stream stream, unsigned call, const std::function<void()>& enqueue);
@@ -29,15 +29,15 @@ class Watchdog {
   void GiveUp(uint64_t fault);
 
   Device& device_;
-  detail::FaultMessage& note_;
+  detail::FaultMessage& fault_message_;
   const std::function<void(cuda::Stream)> end_context_;
-  Memory progress_memory_;
+  Memory heartbeat_memory_;
   cuda::Stream side_stream_;
   // In host memory that the device writes.
-  struct Progress {
+  struct Heartbeat {
     volatile uint64_t running;  // The fault to report if it does not end, or 0.
     volatile uint64_t started;  // Set with each start, and cleared by the thread that watches.
-  }* progress_;
+  }* heartbeat_;
   std::atomic<bool> enqueuing_;
   std::atomic<Seconds> timeout_;
   std::jthread thread_;
