@@ -6,15 +6,36 @@ set(CMAKE_CXX_STANDARD_REQUIRED ON)
 
 find_package(Python 3.12 REQUIRED COMPONENTS Interpreter Development.Module Development.SABIModule)
 find_package(nanobind CONFIG REQUIRED)
-execute_process(
-  COMMAND "${Python_EXECUTABLE}" -c
-          "import importlib.util as u; print(u.find_spec('jaxlib').submodule_search_locations[0])"
-  OUTPUT_VARIABLE JAXLIB_DIR OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+
+# Sets `result` to the folder that holds `header`. The interpreter's `package` comes first, in the
+# order of its path, since a namespace package can lie in several folders.
+function(find_headers result header package requirement)
+  execute_process(
+    COMMAND "${Python_EXECUTABLE}" -c "import importlib.util as u
+print(*u.find_spec('${package}').submodule_search_locations, sep=';', end='')"
+    OUTPUT_VARIABLE folders ERROR_QUIET)
+  find_path(${result} ${header} PATHS ${folders} ${ARGN} PATH_SUFFIXES include NO_DEFAULT_PATH NO_CACHE)
+  if(NOT ${result})
+    message(FATAL_ERROR "The build needs ${header}. Install it with\n"
+                        "  ${Python_EXECUTABLE} -m pip install '${requirement}'\n"
+                        "or set the CMake variable ${result} to the folder that holds it.")
+  endif()
+  message(STATUS "Found ${header} in ${${result}}")
+  set(${result} "${${result}}" PARENT_SCOPE)
+endfunction()
+
+set(TOOLKITS $ENV{CUDA_HOME} $ENV{CUDA_PATH} /usr/local/cuda /usr)
+find_headers(XLA_INCLUDE_DIR xla/ffi/api/ffi.h jaxlib "jaxlib==0.11.2")
+find_headers(CUDA_INCLUDE_DIR cuda.h nvidia.cu13 "nvidia-cuda-runtime>=13,<14" ${TOOLKITS})
+find_headers(NCCL_INCLUDE_DIR nccl.h nvidia.nccl "nvidia-nccl-cu13>=2.32" ${TOOLKITS})
+
+include_directories("${CMAKE_SOURCE_DIR}")
+# NCCL's come first, as a toolkit may hold another nccl.h.
+include_directories(SYSTEM "${NCCL_INCLUDE_DIR}" "${CUDA_INCLUDE_DIR}")
 
 file(GLOB_RECURSE SOURCES CONFIGURE_DEPENDS ffi/core/*.cc ffi/runtime/*.cc ffi/handlers/*.cc ffi/bindings/*.cc)
 nanobind_add_module(_native STABLE_ABI NOMINSIZE ${SOURCES})
-target_include_directories(_native PRIVATE "${CMAKE_SOURCE_DIR}")
-target_include_directories(_native SYSTEM PRIVATE "${JAXLIB_DIR}/include")
+target_include_directories(_native SYSTEM PRIVATE "${XLA_INCLUDE_DIR}")
 target_compile_options(_native PRIVATE -Wall -Wextra)
 target_link_libraries(_native PRIVATE ${CMAKE_DL_LIBS} rt)
 

@@ -45,7 +45,7 @@ NB_MODULE(_native, module) {
   module.attr("MAILBOX_BLOCKS") = detail::kMailboxBlocks;
   module.attr("INBOX_PACKETS") = detail::kInboxPackets;
   module.attr("PROGRESS_SLOTS") = detail::kProgressSlots;
-  module.attr("OLDEST_NCCL") = nccl::kDeviceApiVersion;
+  module.attr("OLDEST_NCCL") = jax_ext::nccl::kDeviceApiVersion;
   module.attr("STATE") = Bundle(GpuStateType());
   module.attr("LAUNCH") = Bundle({{"instantiate", JaxExtInstantiate},
                                   {"prepare", JaxExtLaunchPrepare},
@@ -63,7 +63,7 @@ NB_MODULE(_native, module) {
   module.attr("SLICES_OVERLAP") = int(detail::FaultMessage::kSlicesOverlap);
   module.def("describe_fault", DescribeFault);
   module.def("faults", Faults);
-  module.def("loaded_nccl_version", nccl::LoadedVersion);
+  module.def("loaded_nccl_version", jax_ext::nccl::LoadedVersion);
   module.def("timeout_seconds", [] { return Timeout().count(); });
   DefineLifetime(module);
   DefineMemory(module);

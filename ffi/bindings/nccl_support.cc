@@ -14,28 +14,27 @@ namespace {
 // Why a team of these GPUs could not take the device route, and whether it has multimem.
 std::pair<std::optional<std::string>, bool> AskNccl(const std::vector<int>& ordinals) {
   if (ordinals.empty()) Fail<std::invalid_argument>("ordinals is empty; name one GPU or more");
-  // An older one would misread the struct.
   if (auto reason = nccl::WhyOlderThan(nccl::kDeviceApiVersion)) return {reason, false};
 
   const nccl::Api& api = nccl::api();
-  std::vector<nccl::Comm> comms(ordinals.size());
+  std::vector<ncclComm_t> comms(ordinals.size());
   nccl::Check(nullptr, api.create_local_comms, comms.data(), int(comms.size()), ordinals.data());
-  nccl::Properties has;
-  const nccl::Result queried = api.properties(comms[0], &has);
-  for (nccl::Comm comm : comms) api.destroy_comm(comm);
+  ncclCommProperties has = nccl::BlankProperties();
+  const ncclResult_t queried = api.properties(comms[0], &has);
+  for (ncclComm_t comm : comms) api.destroy_comm(comm);
   nccl::Finish(nullptr, api.properties.name(), queried);
-  return {WhyNoDeviceApi(has), has.multimem};
+  return {WhyNoDeviceApi(has), has.multimemSupport};
 }
 
 // Its UUID, and whether its compute mode admits only one process.
 std::pair<nb::bytes, bool> DescribeGpu(int ordinal) {
   const cuda::Driver& driver = cuda::driver();
   int device, mode;
-  char uuid[16];
+  CUuuid uuid;
   cuda::Check(driver.device_get, &device, ordinal);
-  cuda::Check(driver.device_uuid, uuid, device);
-  cuda::Check(driver.device_attribute, &mode, cuda::kDeviceComputeMode, device);
-  return {nb::bytes(uuid, sizeof uuid), mode == cuda::kExclusiveProcess};
+  cuda::Check(driver.device_uuid, &uuid, device);
+  cuda::Check(driver.device_attribute, &mode, CU_DEVICE_ATTRIBUTE_COMPUTE_MODE, device);
+  return {nb::bytes(uuid.bytes, sizeof uuid.bytes), mode == CU_COMPUTEMODE_EXCLUSIVE_PROCESS};
 }
 
 }  // namespace

@@ -33,7 +33,7 @@ void DefineProbes(nb::module_& module) {
   nb::class_<Program>(module, "Program")
       .def("__init__",
            [](Program* program, int ordinal, uintptr_t comm) {
-             new (program) Program(Runtime::Acquire(), ordinal, nccl::Comm(comm));
+             new (program) Program(Runtime::Acquire(), ordinal, ncclComm_t(comm));
            })
       .def("append",
            [](Program& program, const StoredAttributes& attributes,
@@ -45,11 +45,10 @@ void DefineProbes(nb::module_& module) {
            })
       .def(
           "initialize",
-          [](Program& program, uintptr_t stream) { program.Initialize(cuda::Stream(stream)); },
+          [](Program& program, uintptr_t stream) { program.Initialize(CUstream(stream)); },
           WithoutGil())
       .def(
-          "execute",
-          [](Program& program, uintptr_t stream) { program.Execute(cuda::Stream(stream)); },
+          "execute", [](Program& program, uintptr_t stream) { program.Execute(CUstream(stream)); },
           WithoutGil());
 }
 

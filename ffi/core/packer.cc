@@ -15,9 +15,8 @@ struct Match : Cases... {
 }  // namespace
 
 void* TensorAddress(const TensorMapParameter& map, void* buffer) {
-  constexpr uint32_t kInterleave32 = 2;
   void* address = static_cast<std::byte*>(buffer) + map.byte_offset;
-  size_t alignment = map.fields.interleave == kInterleave32 ? 32 : 16;
+  size_t alignment = map.fields.interleave == CU_TENSOR_MAP_INTERLEAVE_32B ? 32 : 16;
   if (reinterpret_cast<uintptr_t>(address) % alignment != 0) {
     Fail("a tensor map's data is at ", address, ", but TMA needs a multiple of ", alignment,
          " bytes; pass a copy of the array");

@@ -1,6 +1,8 @@
 // Turns a parameter list and this run's addresses into the bytes a launch passes to the kernel.
 #pragma once
 
+#include <cuda.h>
+
 #include <span>
 #include <vector>
 
@@ -11,7 +13,7 @@ namespace jax_ext {
 
 using detail::kMaxRanks, detail::SharedLayout, detail::TeamHeader;
 
-constexpr size_t kTensorMapBytes = 128;
+constexpr size_t kTensorMapBytes = sizeof(CUtensorMap);
 
 using TensorMapEncoder = void (*)(const TensorMapFields&, void* address, void* descriptor);
 

@@ -25,11 +25,11 @@ ffi::Error OnCpu(Cause cause, ffi::Result<Cause>, std::string_view name) {
 
 // It needs no kernel, and so no compiler or recent driver, but the host waits for the stream.
 ffi::Error OnGpu(Cause cause, ffi::Result<Cause>, std::string_view name, int32_t ordinal,
-                 cuda::Stream stream) try {
+                 CUstream stream) try {
   Device device(ordinal);
   Device::Scope scope(device);
   int32_t value;
-  cuda::Check(cuda::driver().synchronize_stream, stream);
+  cuda::Synchronize(stream);
   CopyOrZero(&device, &value, cause.untyped_data(), sizeof value);
   return Verdict(value, name);
 } catch (const std::exception& error) {
@@ -42,7 +42,6 @@ auto Bind() { return ffi::Ffi::Bind().Arg<Cause>().Ret<Cause>().Attr<std::string
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(JaxExtCheckOnCpu, OnCpu, Bind());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
-    JaxExtCheckOnGpu, OnGpu,
-    Bind().Ctx<ffi::DeviceOrdinal>().Ctx<ffi::PlatformStream<cuda::Stream>>());
+    JaxExtCheckOnGpu, OnGpu, Bind().Ctx<ffi::DeviceOrdinal>().Ctx<ffi::PlatformStream<CUstream>>());
 
 }  // namespace jax_ext

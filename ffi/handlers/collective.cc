@@ -44,7 +44,7 @@ void Prepare(const Call& call, ffi::RunId id, int32_t ordinal, Communicators xla
 }
 
 void Initialize(const Call& call, ffi::RunId id, int32_t ordinal, Communicators xla,
-                cuda::Stream stream) {
+                CUstream stream) {
   Device& device = call.site.runtime->GetDevice(ordinal);
   Device::Scope scope(device);
   Run& run = CurrentRun(id, ordinal, false);
@@ -53,8 +53,7 @@ void Initialize(const Call& call, ffi::RunId id, int32_t ordinal, Communicators 
                   stream);
 }
 
-void Execute(const Call& call, ffi::RunId id, int32_t ordinal, Communicators xla,
-             cuda::Stream stream) {
+void Execute(const Call& call, ffi::RunId id, int32_t ordinal, Communicators xla, CUstream stream) {
   Device& device = call.site.runtime->GetDevice(ordinal);
   Device::Scope scope(device);
   GetTeam(call, CurrentRun(id, ordinal, false), device, xla)
@@ -71,12 +70,12 @@ auto BindCollective() {
 
 template <ffi::ExecutionStage kStage>
 auto BindWithStream() {
-  return BindCollective<kStage>().template Ctx<ffi::PlatformStream<cuda::Stream>>();
+  return BindCollective<kStage>().template Ctx<ffi::PlatformStream<CUstream>>();
 }
 
 constexpr auto kPrepare = Handle<Prepare, ffi::RunId, int32_t, Communicators>;
-constexpr auto kInitialize = Handle<Initialize, ffi::RunId, int32_t, Communicators, cuda::Stream>;
-constexpr auto kExecute = Handle<Execute, ffi::RunId, int32_t, Communicators, cuda::Stream>;
+constexpr auto kInitialize = Handle<Initialize, ffi::RunId, int32_t, Communicators, CUstream>;
+constexpr auto kExecute = Handle<Execute, ffi::RunId, int32_t, Communicators, CUstream>;
 
 }  // namespace
 

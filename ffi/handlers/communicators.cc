@@ -41,8 +41,8 @@ void Communicators::Request(ReplicaGroups groups) const {
   Invoke(*this, extension->request_communicator, groups);
 }
 
-nccl::Comm Communicators::Get(ReplicaGroups groups) const {
-  return nccl::Comm(Invoke(*this, extension->get_communicator, groups).communicator);
+ncclComm_t Communicators::Get(ReplicaGroups groups) const {
+  return ncclComm_t(Invoke(*this, extension->get_communicator, groups).communicator);
 }
 
 }  // namespace jax_ext

@@ -36,7 +36,7 @@ struct Communicators {
   // In Prepare.
   void Request(ReplicaGroups groups) const;
   // In the later stages. It is null for groups of one rank.
-  nccl::Comm Get(ReplicaGroups groups) const;
+  ncclComm_t Get(ReplicaGroups groups) const;
 
   const XLA_FFI_Api* api;
   const CExtension* extension;

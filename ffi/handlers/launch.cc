@@ -9,14 +9,14 @@ void Prepare(const Call& call, int32_t ordinal) {
   call.site.kernel.Load(call.site.runtime->GetDevice(ordinal));
 }
 
-void Execute(const Call& call, int32_t ordinal, cuda::Stream stream) {
+void Execute(const Call& call, int32_t ordinal, CUstream stream) {
   Device& device = call.site.runtime->GetDevice(ordinal);
   Device::Scope scope(device);
   call.site.kernel.Launch(device, call.Buffers(), stream, nullptr);
 }
 
 constexpr auto kPrepare = Handle<Prepare, int32_t>;
-constexpr auto kExecute = Handle<Execute, int32_t, cuda::Stream>;
+constexpr auto kExecute = Handle<Execute, int32_t, CUstream>;
 
 }  // namespace
 
@@ -33,7 +33,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(JaxExtLaunchPrepare, kPrepare,
 XLA_FFI_DEFINE_HANDLER_SYMBOL(JaxExtLaunchExecute, kExecute,
                               BindCall<ffi::ExecutionStage::kExecute>()
                                   .Ctx<ffi::DeviceOrdinal>()
-                                  .Ctx<ffi::PlatformStream<cuda::Stream>>(),
+                                  .Ctx<ffi::PlatformStream<CUstream>>(),
                               {ffi::Traits::kCmdBufferCompatible});
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(

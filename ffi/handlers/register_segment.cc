@@ -21,7 +21,7 @@ ffi::Error Prepare(ffi::AnyBuffer, ffi::RemainingRets, ffi::Dictionary attribute
 }
 
 ffi::Error Execute(ffi::AnyBuffer operand, ffi::RemainingRets, ffi::Dictionary attributes,
-                   Communicators xla, int32_t ordinal, cuda::Stream stream) {
+                   Communicators xla, int32_t ordinal, CUstream stream) {
   return WithGroup(attributes, [&](ReplicaGroups group) {
     Runtime::Token runtime = Runtime::Acquire();
     Device& device = runtime->GetDevice(ordinal);
@@ -46,6 +46,6 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(JaxExtRegisterPrepare, Prepare,
 XLA_FFI_DEFINE_HANDLER_SYMBOL(JaxExtRegisterExecute, Execute,
                               Bind<ffi::ExecutionStage::kExecute>()
                                   .Ctx<ffi::DeviceOrdinal>()
-                                  .Ctx<ffi::PlatformStream<cuda::Stream>>());
+                                  .Ctx<ffi::PlatformStream<CUstream>>());
 
 }  // namespace jax_ext

@@ -30,7 +30,7 @@ void Program::Append(const StoredAttributes& attributes, std::vector<void*> buff
   steps_.emplace_back(std::move(site), std::move(buffers));
 }
 
-void Program::Initialize(cuda::Stream stream) {
+void Program::Initialize(CUstream stream) {
   Device::Scope scope(device_);
   uint64_t run = Team::NewRun();
   Team& team = runtime_->GetTeam(device_, comm_);
@@ -40,7 +40,7 @@ void Program::Initialize(cuda::Stream stream) {
   }
 }
 
-void Program::Execute(cuda::Stream stream) {
+void Program::Execute(CUstream stream) {
   Device::Scope scope(device_);
   Team& team = runtime_->GetTeam(device_, comm_);
   for (const auto& [site, buffers] : steps_) {

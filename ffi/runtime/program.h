@@ -19,19 +19,19 @@ struct StoredAttributes final : Attributes {
 class Program {
  public:
   // As XLA does with its programs, keep this until its launches have ended.
-  Program(Runtime::Token runtime, int ordinal, nccl::Comm comm)
+  Program(Runtime::Token runtime, int ordinal, ncclComm_t comm)
       : runtime_(std::move(runtime)), device_(runtime_->GetDevice(ordinal)), comm_(comm) {}
   Program(const Program&) = delete;
 
   // Also loads the kernel.
   void Append(const StoredAttributes& attributes, std::vector<void*> buffers);
-  void Initialize(cuda::Stream stream);
-  void Execute(cuda::Stream stream);
+  void Initialize(CUstream stream);
+  void Execute(CUstream stream);
 
  private:
   Runtime::Token runtime_;
   Device& device_;
-  nccl::Comm comm_;
+  ncclComm_t comm_;
   std::vector<std::pair<std::unique_ptr<CallSite>, std::vector<void*>>> steps_;
 };
 

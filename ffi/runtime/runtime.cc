@@ -32,7 +32,7 @@ Device& Runtime::GetDevice(int ordinal) {
   return devices_.try_emplace(ordinal, ordinal).first->second;
 }
 
-Team& Runtime::GetTeam(Device& device, nccl::Comm comm) {
+Team& Runtime::GetTeam(Device& device, ncclComm_t comm) {
   Group& group = Group::Get(device, comm);
   // The previous runtime may still be using the communicator, which takes one thread at a time.
   if (previous_freed_.valid() && previous_freed_.wait_for(Timeout()) != std::future_status::ready) {

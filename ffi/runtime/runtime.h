@@ -30,7 +30,7 @@ class Runtime {
   Device& GetDevice(int ordinal);
 
   // `comm` is null for a group of one rank.
-  Team& GetTeam(Device& device, nccl::Comm comm);
+  Team& GetTeam(Device& device, ncclComm_t comm);
 
   // The caller numbers its heaps. An ordinal of kHost stands for a CPU device.
   static constexpr int kHost = -1;

@@ -3,11 +3,9 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <cstring>
 #include <future>
 #include <map>
 #include <memory>
-#include <set>
 
 #include "ffi/runtime/base/timeout.h"
 #include "ffi/runtime/cuda/driver.h"
@@ -30,11 +28,6 @@ struct World {
   int ranks;
   fake_gpu::Machine machine;
   Gatherer<size_t> sizes;
-};
-
-struct FakeWindow {
-  nccl::Comm comm;
-  uintptr_t offset, size;
 };
 
 struct Range {
@@ -66,111 +59,130 @@ std::optional<std::pair<uintptr_t, Range>> FindRange(uintptr_t address) {
   return *found;
 }
 
-int Allocate(void** address, size_t size) {
-  CHECK(contexts_pushed);
-  AddRange(uintptr_t(*address = std::malloc(size)), size);
-  return 0;
+// Success, for either library.
+constexpr struct Done {
+  operator CUresult() const { return CUDA_SUCCESS; }
+  operator ncclResult_t() const { return ncclSuccess; }
+} kDone;
+
+template <typename T>
+Done Give(T* out, std::type_identity_t<T> value) {
+  *out = value;
+  return kDone;
 }
 
-int Free(void* address) {
+template <typename Address>
+Done Allocate(Address* address, size_t size) {
+  CHECK(contexts_pushed);
+  AddRange(uintptr_t(*address = Address(std::malloc(size))), size);
+  return kDone;
+}
+
+Done Free(void* address) {
   CHECK(contexts_pushed);
   std::lock_guard waits(fake_gpu::busy);
   RemoveRange(uintptr_t(address));
   std::free(address);
-  return 0;
+  return kDone;
 }
 
-template <typename T>
-int Give(T* out, std::type_identity_t<T> value) {
-  *out = value;
-  return 0;
-}
+struct FakeWindow {
+  ncclComm_t comm;
+  uintptr_t offset, size;
+};
+
+const FakeWindow& Fake(ncclWindow_t window) { return *reinterpret_cast<FakeWindow*>(window); }
 
 }  // namespace
 
 // Without a lock, like NCCL's.
-struct nccl::OpaqueComm {
+struct ncclComm {
   std::shared_ptr<World> world;
   int rank;
   uint64_t hash;
   uintptr_t first_window = kMapped + ++ids * kRegionBytes;
   std::map<uintptr_t, FakeWindow> windows{};  // By offset.
-  std::future<int> in_progress{};
+  std::future<ncclResult_t> in_progress{};
 
-  uintptr_t Mapping(const FakeWindow& window, int peer) {
-    return first_window + peer * world->machine.window_space + window.offset;
+  uintptr_t Mapping(ncclWindow_t window, int peer) {
+    return first_window + peer * world->machine.window_space + Fake(window).offset;
   }
 
   // As in NCCL's dev_runtime.cc: the first gap for the largest size, with no comparison of offsets.
-  int Register(size_t size, FakeWindow** window) {
+  ncclResult_t Register(size_t size, ncclWindow_t* window) {
     const size_t largest = std::ranges::max(world->sizes(rank, size));
     uintptr_t offset = 0;
     for (const auto& [start, other] : windows) {
       if (start - offset >= largest) break;
       offset = (start + other.size + kGranule - 1) / kGranule * kGranule;
     }
-    if (offset + largest > world->machine.window_space) return 3;
-    *window = &(windows[offset] = {this, offset, largest});
-    AddRange(Mapping(**window, rank), size);
-    return 0;
+    if (offset + largest > world->machine.window_space) return ncclInternalError;
+    *window = ncclWindow_t(&(windows[offset] = {this, offset, largest}));
+    AddRange(Mapping(*window, rank), size);
+    return kDone;
   }
 
-  int Start(auto job) {
+  ncclResult_t Start(auto job) {
     CHECK(!in_progress.valid());
     if (!world->machine.is_non_blocking) return job();
     in_progress = std::async(std::launch::async, [job] {
       std::this_thread::sleep_for(std::chrono::milliseconds(5));
       return job();
     });
-    return 0;
+    return kDone;
   }
 };
 
+// This makes a signature that differs from NVIDIA's an error, and not an overload.
 extern "C" {
 
-using cuda::Stream;
-
-int cuDriverGetVersion(int* version) { return Give(version, 13000); }
-int cuDeviceGet(int* device, int ordinal) { return Give(device, ordinal); }
-int cuDeviceGetByPCIBusId(int* device, const char*) { return Give(device, 0); }
-int cuDeviceGetP2PAttribute(int* value, int, int, int) {
+CUresult cuDriverGetVersion(int* version) { return Give(version, 13000); }
+CUresult cuDeviceGet(int* device, int ordinal) { return Give(device, ordinal); }
+CUresult cuDeviceGetByPCIBusId(int* device, const char*) { return Give(device, 0); }
+CUresult cuDeviceGetP2PAttribute(int* value, CUdevice_P2PAttribute, int, int) {
   return Give(value, fake_gpu::has_peer_atomics.load());
 }
-int cuDeviceGetAttribute(int* value, int attribute, int device) {
-  if (attribute == cuda::kDevicePciBus) return Give(value, device);
-  return Give(value, attribute == cuda::kDeviceCapabilityMajor ? 9 : 1024);
+CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, int device) {
+  if (attribute == CU_DEVICE_ATTRIBUTE_PCI_BUS_ID) return Give(value, device);
+  return Give(value, attribute == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR ? 9 : 1024);
 }
-int cuDevicePrimaryCtxRetain(cuda::Context*, int) { return ++live_objects, 0; }
-int cuDevicePrimaryCtxRelease_v2(int) { return --live_objects, 0; }
-int cuCtxPushCurrent_v2(cuda::Context) { return ++contexts_pushed, 0; }
-int cuCtxPopCurrent_v2(cuda::Context*) { return --contexts_pushed, 0; }
-int cuModuleLoadData(void** module, const void*) { return Allocate(module, 1); }
-int cuModuleUnload(void* module) { return Free(module); }
-int cuModuleGetFunction(void** function, void* module, const char*) {
-  return Give(function, module);
+CUresult cuDevicePrimaryCtxRetain(CUcontext*, int) { return ++live_objects, kDone; }
+CUresult cuDevicePrimaryCtxRelease_v2(int) { return --live_objects, kDone; }
+CUresult cuCtxPushCurrent_v2(CUcontext) { return ++contexts_pushed, kDone; }
+CUresult cuCtxPopCurrent_v2(CUcontext*) { return --contexts_pushed, kDone; }
+CUresult cuModuleLoadData(CUmodule* module, const void*) { return Allocate(module, 1); }
+CUresult cuModuleUnload(CUmodule module) { return Free(module); }
+CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const char*) {
+  return Give(function, CUfunction(module));
 }
-int cuModuleGetGlobal_v2(void**, size_t*, void*, const char*) { return 500; }
-int cuFuncGetAttribute(int* value, int, void*) { return Give(value, 1024); }
-int cuFuncSetAttribute(void*, int, int) { return 0; }
-int cuLaunchKernelEx(const cuda::LaunchConfig*, void* function, void**, void**) {
+CUresult cuModuleGetGlobal_v2(CUdeviceptr*, size_t*, CUmodule, const char*) {
+  return CUDA_ERROR_NOT_FOUND;
+}
+CUresult cuFuncGetAttribute(int* value, CUfunction_attribute, CUfunction) {
+  return Give(value, 1024);
+}
+CUresult cuFuncSetAttribute(CUfunction, CUfunction_attribute, int) { return kDone; }
+CUresult cuLaunchKernelEx(const CUlaunchConfig*, CUfunction function, void**, void**) {
   CHECK(FindRange(uintptr_t(function)));
-  return 0;
+  return kDone;
 }
-int cuMemAlloc_v2(void** address, size_t size) { return Allocate(address, size); }
-int cuMemFree_v2(void* address) { return Free(address); }
-int cuMemAllocHost_v2(void** address, size_t size) { return Allocate(address, size); }
-int cuMemFreeHost(void* address) { return Free(address); }
-int cuMemsetD8Async(void* address, unsigned char value, size_t, Stream) {
-  return Give(static_cast<unsigned char*>(address), value);
+CUresult cuMemAlloc_v2(CUdeviceptr* address, size_t size) { return Allocate(address, size); }
+CUresult cuMemFree_v2(CUdeviceptr address) { return Free(reinterpret_cast<void*>(address)); }
+CUresult cuMemAllocHost_v2(void** address, size_t size) { return Allocate(address, size); }
+CUresult cuMemFreeHost(void* address) { return Free(address); }
+CUresult cuMemsetD8Async(CUdeviceptr address, unsigned char value, size_t, CUstream) {
+  return Give(reinterpret_cast<unsigned char*>(address), value);
 }
-int cuStreamWriteValue64_v2(Stream, uint64_t* address, uint64_t value, unsigned) {
-  return Give(address, value);
+CUresult cuStreamWriteValue64_v2(CUstream, CUdeviceptr address, uint64_t value, unsigned) {
+  return Give(reinterpret_cast<uint64_t*>(address), value);
 }
-int cuTensorMapEncodeIm2col(void** descriptor, uint32_t data_type, uint32_t rank, void* address,
-                            const uint64_t* dims, const uint64_t* byte_strides, const int* lower,
-                            const int* upper, uint32_t channels, uint32_t pixels,
-                            const uint32_t* element_strides, uint32_t interleave, uint32_t swizzle,
-                            uint32_t l2_promotion, uint32_t fill) {
+CUresult cuTensorMapEncodeIm2col(CUtensorMap* descriptor, CUtensorMapDataType data_type,
+                                 uint32_t rank, void* address, const uint64_t* dims,
+                                 const uint64_t* byte_strides, const int* lower, const int* upper,
+                                 uint32_t channels, uint32_t pixels,
+                                 const uint32_t* element_strides, CUtensorMapInterleave interleave,
+                                 CUtensorMapSwizzle swizzle, CUtensorMapL2promotion l2_promotion,
+                                 CUtensorMapFloatOOBfill fill) {
   TensorMapFields& fields = fake_gpu::encoded;
   fields = {data_type, rank, interleave,         swizzle, l2_promotion, fill,
             {},        {},   {channels, pixels}, {},      Corners{}};
@@ -179,71 +191,78 @@ int cuTensorMapEncodeIm2col(void** descriptor, uint32_t data_type, uint32_t rank
   std::copy_n(element_strides, rank, fields.element_strides.begin());
   std::copy_n(lower, rank - 2, fields.im2col->lower.begin());
   std::copy_n(upper, rank - 2, fields.im2col->upper.begin());
-  return Give(descriptor, address);
+  return Give(reinterpret_cast<void**>(descriptor), address);
 }
-int cuStreamIsCapturing(Stream, int* status) { return Give(status, fake_gpu::is_capturing); }
-int cuStreamSynchronize(Stream) { return 0; }
-int cuMemGetAddressRange_v2(uintptr_t* base, size_t* size, uintptr_t address) {
+CUresult cuStreamIsCapturing(CUstream, CUstreamCaptureStatus* status) {
+  return Give(status, CUstreamCaptureStatus(fake_gpu::is_capturing));
+}
+CUresult cuStreamSynchronize(CUstream) { return kDone; }
+CUresult cuMemGetAddressRange_v2(CUdeviceptr* base, size_t* size, CUdeviceptr address) {
   auto [start, range] = FindRange(address).value();
-  return Give(base, start) + Give(size, range.size);
+  return Give(base, start), Give(size, range.size);
 }
-int cuPointerGetAttribute(uint64_t* id, int, uintptr_t address) {
+CUresult cuPointerGetAttribute(void* id, CUpointer_attribute, CUdeviceptr address) {
   auto found = FindRange(address);
-  return found ? Give(id, found->second.id) : 1;
+  return found ? Give(static_cast<uint64_t*>(id), found->second.id) : CUDA_ERROR_INVALID_VALUE;
 }
 
-int ncclGetVersion(int* version) { return Give(version, nccl::kDeviceApiVersion); }
-const char* ncclGetErrorString(int) { return "planted"; }
-const char* ncclGetLastError(nccl::Comm) { return ""; }
-int ncclCommGetAsyncError(nccl::Comm comm, int* result) {
-  if (!comm->in_progress.valid()) return Give(result, 0);
+ncclResult_t ncclGetVersion(int* version) {
+  return Give(version, jax_ext::nccl::kDeviceApiVersion);
+}
+const char* ncclGetErrorString(ncclResult_t) { return "planted"; }
+const char* ncclGetLastError(ncclComm_t) { return ""; }
+ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* result) {
+  if (!comm->in_progress.valid()) return Give(result, ncclSuccess);
   const bool is_ready = comm->in_progress.wait_for(Seconds(0)) == std::future_status::ready;
-  return Give(result, is_ready ? comm->in_progress.get() : nccl::kInProgress);
+  return Give(result, is_ready ? comm->in_progress.get() : ncclInProgress);
 }
-int ncclMemAlloc(void** address, size_t size) {
-  return fake_gpu::is_full ? 1 : Allocate(address, size);
+ncclResult_t ncclMemAlloc(void** address, size_t size) {
+  return fake_gpu::is_full ? ncclUnhandledCudaError : Allocate(address, size);
 }
-int ncclMemFree(void* address) { return Free(address); }
+ncclResult_t ncclMemFree(void* address) { return Free(address); }
 
-int ncclCommQueryProperties(nccl::Comm comm, nccl::Properties* properties) {
-  properties->rank = comm->rank, properties->ranks = comm->world->ranks;
-  properties->device_api = true, properties->lsa_teams = 1, properties->hash = comm->hash;
-  properties->multimem = comm->world->machine.has_multimem;
-  return 0;
+ncclResult_t ncclCommQueryProperties(ncclComm_t comm, ncclCommProperties* has) {
+  has->rank = comm->rank, has->nRanks = comm->world->ranks;
+  has->deviceApiSupport = true, has->nLsaTeams = 1, has->commHash = comm->hash;
+  has->multimemSupport = comm->world->machine.has_multimem;
+  return kDone;
 }
 
-int ncclCommWindowRegister(nccl::Comm comm, void*, size_t size, FakeWindow** window, int) {
+ncclResult_t ncclCommWindowRegister(ncclComm_t comm, void*, size_t size, ncclWindow_t* window,
+                                    int) {
   *window = nullptr;
   return comm->Start([=] { return comm->Register(size, window); });
 }
 
-int ncclCommWindowDeregister(nccl::Comm comm, FakeWindow* window) {
-  CHECK(window->comm == comm);
-  RemoveRange(comm->Mapping(*window, comm->rank));
-  comm->windows.erase(uintptr_t(window->offset));
-  return 0;
+ncclResult_t ncclCommWindowDeregister(ncclComm_t comm, ncclWindow_t window) {
+  CHECK(Fake(window).comm == comm);
+  RemoveRange(comm->Mapping(window, comm->rank));
+  comm->windows.erase(uintptr_t(Fake(window).offset));
+  return kDone;
 }
 
-int ncclGetPeerDevicePointer(FakeWindow* window, size_t offset, int peer, uintptr_t* address) {
-  return Give(address, window->comm->Mapping(*window, peer) + offset);
+ncclResult_t ncclGetPeerDevicePointer(ncclWindow_t window, size_t offset, int peer,
+                                      void** address) {
+  return Give(address, reinterpret_cast<void*>(Fake(window).comm->Mapping(window, peer) + offset));
 }
 
-int ncclGetLsaMultimemDevicePointer(FakeWindow* window, size_t offset, uintptr_t* address) {
-  return Give(address, kMapped / 2 + window->offset + offset);
+ncclResult_t ncclGetLsaMultimemDevicePointer(ncclWindow_t window, size_t offset, void** address) {
+  return Give(address, reinterpret_cast<void*>(kMapped / 2 + Fake(window).offset + offset));
 }
 
 // A device communicator here is its window, and a number that no other has.
-int ncclDevCommCreate(nccl::Comm comm, const nccl::Requirements* needs, FakeWindow** device_comm) {
-  fake_gpu::multimem_requests += needs->lsa_multimem;
-  if (needs->lsa_multimem && comm->world->machine.refuses_multimem) return 1;
-  return comm->Start([=] {
-    device_comm[1] = reinterpret_cast<FakeWindow*>(++ids);
-    return comm->Register(1, device_comm);
+ncclResult_t ncclDevCommCreate(ncclComm_t comm, const ncclDevCommRequirements* needs,
+                               ncclDevComm* device_comm) {
+  fake_gpu::multimem_requests += needs->lsaMultimem;
+  if (needs->lsaMultimem && comm->world->machine.refuses_multimem) return ncclUnhandledCudaError;
+  return comm->Start([comm, words = reinterpret_cast<ncclWindow_t*>(device_comm)] {
+    words[1] = ncclWindow_t(++ids);
+    return comm->Register(1, words);
   });
 }
 
-int ncclDevCommDestroy(nccl::Comm comm, FakeWindow* const* device_comm) {
-  return ncclCommWindowDeregister(comm, *device_comm);
+ncclResult_t ncclDevCommDestroy(ncclComm_t comm, const ncclDevComm* device_comm) {
+  return ncclCommWindowDeregister(comm, *reinterpret_cast<const ncclWindow_t*>(device_comm));
 }
 
 }  // extern "C"
@@ -256,21 +275,22 @@ void* fake_gpu::NewAllocation(size_t size) {
 
 void fake_gpu::DeleteAllocation(void* address) { RemoveRange(uintptr_t(address)); }
 
-std::vector<nccl::Comm> fake_gpu::NewCommunicators(int ranks, Machine machine) {
+std::vector<ncclComm_t> fake_gpu::NewCommunicators(int ranks, Machine machine) {
   auto world = std::make_shared<World>(ranks, machine);
   const uint64_t hash = uint64_t(getpid()) << 32 | ++ids;
-  std::vector<nccl::Comm> comms;
-  for (int rank = 0; rank < ranks; ++rank) comms.push_back(new nccl::OpaqueComm{world, rank, hash});
+  std::vector<ncclComm_t> comms;
+  for (int rank = 0; rank < ranks; ++rank) comms.push_back(new ncclComm{world, rank, hash});
   return comms;
 }
 
-std::vector<uintptr_t> fake_gpu::WindowOffsets(nccl::Comm comm) {
+std::vector<uintptr_t> fake_gpu::WindowOffsets(ncclComm_t comm) {
   std::vector<uintptr_t> offsets;
   for (const auto& [offset, _] : comm->windows) offsets.push_back(offset);
   return offsets;
 }
 
-void fake_gpu::Destroy(nccl::Comm comm) {
-  while (!comm->windows.empty()) ncclCommWindowDeregister(comm, &comm->windows.begin()->second);
+void fake_gpu::Destroy(ncclComm_t comm) {
+  while (!comm->windows.empty())
+    ncclCommWindowDeregister(comm, ncclWindow_t(&comm->windows.begin()->second));
   delete comm;
 }

@@ -32,10 +32,10 @@ inline std::atomic<int> multimem_requests;
 void* NewAllocation(size_t size);
 void DeleteAllocation(void* address);
 
-std::vector<jax_ext::nccl::Comm> NewCommunicators(int ranks, Machine machine = {});
+std::vector<ncclComm_t> NewCommunicators(int ranks, Machine machine = {});
 // Where its windows are, from the first place that it gives out.
-std::vector<uintptr_t> WindowOffsets(jax_ext::nccl::Comm comm);
+std::vector<uintptr_t> WindowOffsets(ncclComm_t comm);
 // Also frees its windows, as NCCL does.
-void Destroy(jax_ext::nccl::Comm comm);
+void Destroy(ncclComm_t comm);
 
 }  // namespace fake_gpu

@@ -36,12 +36,12 @@ inline StoredAttributes Collective(bool takes_device_comm, bool takes_array) {
       {"fingerprint", 1},
       {"multimem", 0},
       {"peer_atomics", 0},
-      {"nccl_version", int64_t(takes_device_comm ? nccl::kDeviceApiVersion : 0)},
+      {"nccl_version", int64_t(takes_device_comm ? jax_ext::nccl::kDeviceApiVersion : 0)},
   };
   return attributes;
 }
 
-inline std::unique_ptr<Program> Compile(Runtime::Token runtime, nccl::Comm comm,
+inline std::unique_ptr<Program> Compile(Runtime::Token runtime, ncclComm_t comm,
                                         bool takes_device_comm, void* array = nullptr) {
   auto program = std::make_unique<Program>(std::move(runtime), 0, comm);
   program->Append(Collective(takes_device_comm, array), {array});
@@ -68,5 +68,5 @@ void OnCommunicators(Body body, fake_gpu::Machine machine = {}) {
     body(process, comms[rank], rank);
   });
   CheckAllIsFreed();
-  for (nccl::Comm comm : comms) fake_gpu::Destroy(comm);
+  for (ncclComm_t comm : comms) fake_gpu::Destroy(comm);
 }

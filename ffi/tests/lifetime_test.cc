@@ -36,7 +36,7 @@ void NoReleaseWaitsForTheGpu() {
 void RanksStopAndStartAlone() {
   Gatherer<Heap::Message> messages(kRanks);
   int64_t launches = counters.device_calls;
-  OnCommunicators([&](Runtime::Source& process, nccl::Comm comm, int rank) {
+  OnCommunicators([&](Runtime::Source& process, ncclComm_t comm, int rank) {
     auto all_gather = [&](const Heap::Message& message) { return messages(rank, message); };
     struct Step {
       Runtime::Token runtime;
@@ -58,7 +58,7 @@ void RanksStopAndStartAlone() {
 }
 
 void AnArrayOutsideTheHeapIsRefusedByAll() {
-  OnCommunicators([&](Runtime::Source& process, nccl::Comm comm, int) {
+  OnCommunicators([&](Runtime::Source& process, ncclComm_t comm, int) {
     int elsewhere;
     auto program = Compile(process.Acquire(), comm, false, &elsewhere);
     CHECK(FailsWith("not in the symmetric heap", [&] { Run(*program); }));
@@ -67,7 +67,7 @@ void AnArrayOutsideTheHeapIsRefusedByAll() {
 }
 
 void AllHearThatOneHasNoRoomToStartAgain() {
-  OnCommunicators([&](Runtime::Source& process, nccl::Comm comm, int rank) {
+  OnCommunicators([&](Runtime::Source& process, ncclComm_t comm, int rank) {
     Run(*Compile(process.Acquire(), comm, false));
     auto program = Compile(process.Acquire(), comm, false);
     fake_gpu::is_full = rank == 1;
@@ -81,7 +81,7 @@ void AllHearThatOneHasNoRoomToStartAgain() {
 void WindowsKeepOnePlaceOnAllRanks() {
   Gatherer<Heap::Message> messages(kRanks);
   Gatherer<std::vector<uintptr_t>> offsets(kRanks);
-  OnCommunicators([&](Runtime::Source& process, nccl::Comm comm, int rank) {
+  OnCommunicators([&](Runtime::Source& process, ncclComm_t comm, int rank) {
     Runtime::Token runtime = process.Acquire();
     auto use_new_segment = [&] {
       auto block = runtime->GetHeap(0, {0}).Allocate(1, 0, [&](Heap::Message message) {
@@ -102,7 +102,7 @@ void WindowsKeepOnePlaceOnAllRanks() {
 // A graph holds the workspace's address, which comes back, and the device communicator, which need
 // not.
 void AGraphOutlivesAPeersRuntime(bool takes_device_comm) {
-  OnCommunicators([&](Runtime::Source& process, nccl::Comm comm, int rank) {
+  OnCommunicators([&](Runtime::Source& process, ncclComm_t comm, int rank) {
     auto program = Compile(process.Acquire(), comm, takes_device_comm);
     Run(*program, true);
     if (rank == 1) {
@@ -119,11 +119,11 @@ void AGraphOutlivesAPeersRuntime(bool takes_device_comm) {
 
 void XlaReplacesItsCommunicator() {
   auto replaced = fake_gpu::NewCommunicators(kRanks);
-  OnCommunicators([&](Runtime::Source& process, nccl::Comm comm, int rank) {
+  OnCommunicators([&](Runtime::Source& process, ncclComm_t comm, int rank) {
     CallSite site(process.Acquire(), Collective(true, false));
     Device& device = site.runtime->GetDevice(0);
     Device::Scope scope(device);
-    auto initialize = [&](nccl::Comm live) -> Team& {
+    auto initialize = [&](ncclComm_t live) -> Team& {
       Team& team = site.runtime->GetTeam(device, live);
       team.Initialize(site.kernel, {}, site.CaptureOn(device), Team::NewRun(), nullptr);
       return team;

@@ -12,14 +12,14 @@ StoredAttributes With(StoredAttributes attributes, const char* name, auto value)
   return attributes;
 }
 
-void RunOne(Runtime::Token runtime, nccl::Comm comm, const StoredAttributes& call, int gpu = 0) {
+void RunOne(Runtime::Token runtime, ncclComm_t comm, const StoredAttributes& call, int gpu = 0) {
   Program program(std::move(runtime), gpu, comm);
   program.Append(call, {nullptr});
   Run(program);
 }
 
 // One call for each of these buffers of XLA's.
-void RunOnBuffers(Runtime::Token runtime, nccl::Comm comm, const std::vector<void*>& buffers) {
+void RunOnBuffers(Runtime::Token runtime, ncclComm_t comm, const std::vector<void*>& buffers) {
   Program program(std::move(runtime), 0, comm);
   for (void* buffer : buffers) {
     program.Append(With(Collective(false, true), "symmetric", Words{}), {buffer});
@@ -29,7 +29,7 @@ void RunOnBuffers(Runtime::Token runtime, nccl::Comm comm, const std::vector<voi
 
 void NonBlockingCommunicatorsAreAwaited() {
   OnCommunicators(
-      [&](Runtime::Source& process, nccl::Comm comm, int) {
+      [&](Runtime::Source& process, ncclComm_t comm, int) {
         Runtime::Token runtime = process.Acquire();
         void* buffer = fake_gpu::NewAllocation(kGiB);
         RunOne(runtime, comm, Collective(true, false));
@@ -43,7 +43,7 @@ void NonBlockingCommunicatorsAreAwaited() {
 void ASegmentIsFreedOnOneRankWithinARun() {
   Gatherer<Heap::Message> messages(kRanks);
   Gatherer<std::vector<uintptr_t>> offsets(kRanks);
-  OnCommunicators([&](Runtime::Source& process, nccl::Comm comm, int rank) {
+  OnCommunicators([&](Runtime::Source& process, ncclComm_t comm, int rank) {
     CallSite site(process.Acquire(), Collective(false, true));
     Device& device = site.runtime->GetDevice(0);
     Device::Scope scope(device);
@@ -69,7 +69,7 @@ void ASegmentIsFreedOnOneRankWithinARun() {
 }
 
 void LargeWindowsMakeRoomForEachOther() {
-  OnCommunicators([&](Runtime::Source& process, nccl::Comm comm, int rank) {
+  OnCommunicators([&](Runtime::Source& process, ncclComm_t comm, int rank) {
     Runtime::Token runtime = process.Acquire();
     std::vector<void*> large;
     for (int at = 0; at < 7; ++at) {
@@ -86,7 +86,7 @@ void LargeWindowsMakeRoomForEachOther() {
 }
 
 void APoolIsNotRegisteredTwice() {
-  OnCommunicators([&](Runtime::Source& process, nccl::Comm comm, int rank) {
+  OnCommunicators([&](Runtime::Source& process, ncclComm_t comm, int rank) {
     void *pool = fake_gpu::NewAllocation(60 * kGiB), *other = fake_gpu::NewAllocation(kGiB);
     RunOnBuffers(process.Acquire(), comm, {pool, rank ? static_cast<char*>(pool) + 256 : other});
     for (void* buffer : {pool, other}) fake_gpu::DeleteAllocation(buffer);
@@ -96,7 +96,7 @@ void APoolIsNotRegisteredTwice() {
 void OnlyItsUsersAskForMultimem() {
   Gatherer<int> requests(kRanks);
   OnCommunicators(
-      [&](Runtime::Source& process, nccl::Comm comm, int rank) {
+      [&](Runtime::Source& process, ncclComm_t comm, int rank) {
         Runtime::Token runtime = process.Acquire();
         const StoredAttributes plain = Collective(true, false);
         RunOne(runtime, comm, plain);
@@ -111,7 +111,7 @@ void OnlyItsUsersAskForMultimem() {
 
 void AtomicsNeedALinkThatCarriesThem(bool carries) {
   fake_gpu::has_peer_atomics = carries;
-  OnCommunicators([&](Runtime::Source& process, nccl::Comm comm, int rank) {
+  OnCommunicators([&](Runtime::Source& process, ncclComm_t comm, int rank) {
     Runtime::Token runtime = process.Acquire();
     const StoredAttributes plain = Collective(false, false);
     for (auto user : {With(plain, "peer_atomics", 1),

@@ -29,7 +29,7 @@ class FakeGroup {
           ++registered[rank], ++live[rank];
           auto bases = AllGather(bases_, rank, allocation.base);
           windows[rank].push_back({nullptr, bases});
-          windows[rank].back().handle = &windows[rank].back();
+          windows[rank].back().handle = ncclWindow_t(&windows[rank].back());
           return windows[rank].back();
         },
         [=, this](const Window&) { --live[rank]; },

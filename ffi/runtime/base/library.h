@@ -12,11 +12,11 @@ void* FindLoadedNccl();
 
 // A function of a library opened at run time. A missing one is an error only when it is called,
 // so that version checks can speak first.
-template <typename Signature>
+template <typename Pointer>
 class LibraryFunction;
 
 template <typename Result, typename... Args>
-class LibraryFunction<Result(Args...)> {
+class LibraryFunction<Result (*)(Args...)> {
  public:
   LibraryFunction(void* library, const char* name)
       : name_(name), function_(reinterpret_cast<Result (*)(Args...)>(dlsym(library, name))) {}

@@ -1,6 +1,5 @@
 #include "ffi/runtime/cuda/device.h"
 
-#include <algorithm>
 #include <cstdio>
 
 #include "ffi/runtime/cuda/fault_reporter.h"
@@ -16,23 +15,25 @@ int Volume(const std::array<unsigned, 3>& sides) { return sides[0] * sides[1] * 
 }  // namespace
 
 LoadedKernel::LoadedKernel(const KernelImage& image, int device_shared_bytes) {
-  cuda::Module module;
+  CUmodule module;
   // The attribute's bytes have no particular alignment; the copy has an ELF file's.
   Check(driver().load_module, &module, std::string(image.cubin).c_str());
   module_.reset(module);
   Check(driver().get_function, &function_, module, std::string(image.symbol).c_str());
   int static_bytes;
-  Check(driver().function_attribute, &max_threads_, cuda::kFunctionMaxThreads, function_);
-  Check(driver().function_attribute, &static_bytes, cuda::kFunctionStaticSharedBytes, function_);
+  Check(driver().function_attribute, &max_threads_, CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK,
+        function_);
+  Check(driver().function_attribute, &static_bytes, CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function_);
   max_dynamic_shared_bytes_ = device_shared_bytes - static_bytes;
-  Check(driver().set_function_attribute, function_, cuda::kFunctionMaxDynamicSharedBytes,
+  Check(driver().set_function_attribute, function_, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
         max_dynamic_shared_bytes_);
 }
 
 void* LoadedKernel::FindVariable(const char* name) const {
-  void* address;
+  CUdeviceptr address;
   size_t size;
-  return driver().get_variable(&address, &size, module_.get(), name) ? nullptr : address;
+  if (driver().get_variable(&address, &size, module_.get(), name)) return nullptr;
+  return reinterpret_cast<void*>(address);
 }
 
 void LoadedKernel::CheckFits(const LaunchShape& shape) const {
@@ -52,16 +53,19 @@ int LoadedKernel::BlocksPerMultiprocessor(const LaunchShape& shape) const {
   return blocks;
 }
 
-void LoadedKernel::Launch(const LaunchShape& shape, void** parameters, cuda::Stream stream) const {
-  cuda::LaunchAttribute attributes[2];
-  cuda::LaunchConfig config{{}, {}, shape.shared_bytes, stream, attributes, 0};
-  std::ranges::copy(shape.grid, config.grid);
-  std::ranges::copy(shape.block, config.block);
+void LoadedKernel::Launch(const LaunchShape& shape, void** parameters, CUstream stream) const {
+  const auto &grid = shape.grid, &block = shape.block;
+  CUlaunchAttribute attributes[2]{};
+  CUlaunchConfig config{
+      grid[0], grid[1],    grid[2], block[0], block[1], block[2], shape.shared_bytes,
+      stream,  attributes, 0};
   if (auto [x, y, z] = shape.cluster; x * y * z > 1) {
-    attributes[config.attribute_count++] = {cuda::kLaunchClusterDimension, {x, y, z}};
+    attributes[config.numAttrs].id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
+    attributes[config.numAttrs++].value.clusterDim = {x, y, z};
   }
   if (shape.start_early) {
-    attributes[config.attribute_count++] = {cuda::kLaunchProgrammaticSerialization, {1}};
+    attributes[config.numAttrs].id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
+    attributes[config.numAttrs++].value.programmaticStreamSerializationAllowed = 1;
   }
   Check(driver().launch, &config, function_, parameters, nullptr);
 }
@@ -69,13 +73,13 @@ void LoadedKernel::Launch(const LaunchShape& shape, void** parameters, cuda::Str
 Device::Scope::Scope(const Device& device) : pushed_(!driver().push_context(device.context_)) {}
 
 Device::Scope::~Scope() {
-  cuda::Context popped;
+  CUcontext popped;
   if (pushed_) driver().pop_context(&popped);
 }
 
 Device::Device(int ordinal) : ordinal_(ordinal) {
   Check(driver().device_get, &device_, ordinal);
-  multiprocessors_ = Attribute(cuda::kDeviceMultiprocessors);
+  multiprocessors_ = Attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
   Check(driver().retain_context, &context_, device_);
 }
 
@@ -89,8 +93,9 @@ Device::~Device() {
 }
 
 uint64_t Device::PciAddress() const {
-  return uint64_t(Attribute(cuda::kDevicePciDomain)) << 16 | Attribute(cuda::kDevicePciBus) << 8 |
-         Attribute(cuda::kDevicePciDevice);
+  return uint64_t(Attribute(CU_DEVICE_ATTRIBUTE_PCI_DOMAIN_ID)) << 16 |
+         Attribute(CU_DEVICE_ATTRIBUTE_PCI_BUS_ID) << 8 |
+         Attribute(CU_DEVICE_ATTRIBUTE_PCI_DEVICE_ID);
 }
 
 bool Device::MayUseAtomicsOn(uint64_t pci_address) const {
@@ -99,7 +104,8 @@ bool Device::MayUseAtomicsOn(uint64_t pci_address) const {
                 unsigned(pci_address >> 8 & 255), unsigned(pci_address & 255));
   int peer, supported;
   if (pci_address == PciAddress() || driver().device_at(&peer, text)) return true;
-  Check(driver().peer_attribute, &supported, cuda::kPeerNativeAtomics, device_, peer);
+  Check(driver().peer_attribute, &supported, CU_DEVICE_P2P_ATTRIBUTE_NATIVE_ATOMIC_SUPPORTED,
+        device_, peer);
   return supported;
 }
 
@@ -117,7 +123,7 @@ void Device::CheckAllBlocksResident(const LoadedKernel& kernel, const LaunchShap
   }
 }
 
-int Device::Attribute(int attribute) const {
+int Device::Attribute(CUdevice_attribute attribute) const {
   int value;
   Check(driver().device_attribute, &value, attribute, device_);
   return value;
@@ -131,8 +137,8 @@ void Device::CheckCanRun(const KernelImage& image) const {
     Fail("the NVIDIA driver supports CUDA ", version / 1000, ".", version % 1000 / 10,
          ", but jax_ext needs CUDA 13; install driver 580 or later");
   }
-  int major = Attribute(cuda::kDeviceCapabilityMajor);
-  int minor = Attribute(cuda::kDeviceCapabilityMinor);
+  int major = Attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR);
+  int minor = Attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
   if (image.capability && (major != image.capability / 10 || minor < image.capability % 10)) {
     Fail("the kernel was built for sm_", image.capability, ", but this GPU is sm_", major, minor,
          "; lower the program again on this machine");
@@ -144,7 +150,7 @@ const LoadedKernel& Device::Load(const KernelImage& image) {
   if (auto found = kernels_.find(image.digest); found != kernels_.end()) return found->second;
   CheckCanRun(image);
   Scope scope(*this);
-  int shared_bytes = Attribute(cuda::kDeviceMaxSharedBytes);
+  int shared_bytes = Attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN);
   auto loaded = kernels_.try_emplace(std::string(image.digest), image, shared_bytes).first;
   try {
     if (void* variable = loaded->second.FindVariable("jax_ext_fault_note")) {
@@ -160,16 +166,16 @@ const LoadedKernel& Device::Load(const KernelImage& image) {
 }
 
 void EncodeWithDriver(const TensorMapFields& fields, void* address, void* descriptor) {
-  if (const auto& corners = fields.im2col) {
-    return Check(driver().encode_im2col, descriptor, fields.data_type, fields.rank, address,
-                 fields.dims.data(), fields.byte_strides.data(), corners->lower.data(),
-                 corners->upper.data(), fields.box[0], fields.box[1], fields.element_strides.data(),
-                 fields.interleave, fields.swizzle, fields.l2_promotion, fields.fill);
-  }
-  Check(driver().encode_tiled, descriptor, fields.data_type, fields.rank, address,
-        fields.dims.data(), fields.byte_strides.data(), fields.box.data(),
-        fields.element_strides.data(), fields.interleave, fields.swizzle, fields.l2_promotion,
-        fields.fill);
+  auto encode = [&](const auto& function, auto... box) {
+    Check(function, static_cast<CUtensorMap*>(descriptor), CUtensorMapDataType(fields.data_type),
+          fields.rank, address, fields.dims.data(), fields.byte_strides.data(), box...,
+          fields.element_strides.data(), CUtensorMapInterleave(fields.interleave),
+          CUtensorMapSwizzle(fields.swizzle), CUtensorMapL2promotion(fields.l2_promotion),
+          CUtensorMapFloatOOBfill(fields.fill));
+  };
+  if (!fields.im2col) return encode(driver().encode_tiled, fields.box.data());
+  encode(driver().encode_im2col, fields.im2col->lower.data(), fields.im2col->upper.data(),
+         fields.box[0], fields.box[1]);
 }
 
 }  // namespace jax_ext

@@ -39,16 +39,16 @@ class LoadedKernel {
   void* FindVariable(const char* name) const;
   void CheckFits(const LaunchShape& shape) const;
   int BlocksPerMultiprocessor(const LaunchShape& shape) const;
-  void Launch(const LaunchShape& shape, void** parameters, cuda::Stream stream) const;
+  void Launch(const LaunchShape& shape, void** parameters, CUstream stream) const;
 
  private:
   struct Unload {
-    void operator()(cuda::Module module) const { cuda::driver().unload_module(module); }
+    void operator()(CUmodule module) const { cuda::driver().unload_module(module); }
   };
 
   Tally loaded_{counters.modules};
-  std::unique_ptr<cuda::OpaqueModule, Unload> module_;
-  cuda::Function function_;
+  std::unique_ptr<CUmod_st, Unload> module_;
+  CUfunction function_;
   int max_threads_, max_dynamic_shared_bytes_;
 };
 
@@ -86,11 +86,11 @@ class Device {
   const LoadedKernel& Load(const KernelImage& image);
 
  private:
-  int Attribute(int attribute) const;
+  int Attribute(CUdevice_attribute attribute) const;
   void CheckCanRun(const KernelImage& image) const;
 
   int ordinal_, device_, multiprocessors_;
-  cuda::Context context_;
+  CUcontext context_;
   std::mutex mutex_;
   std::map<std::string, LoadedKernel, std::less<>> kernels_;
   std::once_flag has_faults_;

@@ -1,117 +1,86 @@
-// The part of the CUDA driver's ABI that we call. It is declared here so that the build needs no
-// toolkit; ffi/tests/abi_check.cc holds it to cuda.h.
+// The functions of the CUDA driver that we call. It is opened at run time, so that the module
+// imports on a machine without one.
 #pragma once
 
-#include <cstddef>
-#include <cstdint>
+#include <cuda.h>
+#include <cudaTypedefs.h>
 
 #include "ffi/runtime/base/library.h"
 
-struct CUstream_st;
-
 namespace jax_ext::cuda {
 
-using Result = int;
-using Context = struct OpaqueContext*;
-using Function = struct OpaqueFunction*;
-using Module = struct OpaqueModule*;
-using Stream = CUstream_st*;
-
-constexpr int kDeviceMultiprocessors = 16;
-constexpr int kDeviceComputeMode = 20, kExclusiveProcess = 3;
-constexpr int kDevicePciBus = 33;
-constexpr int kDevicePciDevice = 34;
-constexpr int kDevicePciDomain = 50;
-constexpr int kDeviceCapabilityMajor = 75;
-constexpr int kDeviceCapabilityMinor = 76;
-constexpr int kDeviceMaxSharedBytes = 97;
-constexpr int kFunctionMaxThreads = 0;
-constexpr int kFunctionStaticSharedBytes = 1;
-constexpr int kFunctionMaxDynamicSharedBytes = 8;
-constexpr int kLaunchClusterDimension = 4;
-constexpr int kLaunchProgrammaticSerialization = 6;
-constexpr int kPeerNativeAtomics = 3;
-constexpr int kPointerMemoryType = 2;
-constexpr int kPointerOnDevice = 3;
-constexpr int kPointerOnHost = 4;
-constexpr int kPointerBufferId = 7;
-constexpr uint64_t kHostMemory = 1;
-constexpr unsigned kStreamNonBlocking = 1;
-
-inline Stream ThreadStream() { return Stream(2); }
-
-struct LaunchAttribute {
-  int id;
-  alignas(8) unsigned value[16];
-};
-
-struct LaunchConfig {
-  unsigned grid[3], block[3], shared_bytes;
-  Stream stream;
-  LaunchAttribute* attributes;
-  unsigned attribute_count;
-};
-
+// Symbols and types both name a version, as cuda.h's plain names move on to newer symbols that an
+// older driver lacks.
 struct Driver {
-  template <typename... Args>
-  using Call = LibraryFunction<Result(Args...)>;
+  template <typename Pointer>
+  using Function = LibraryFunction<Pointer>;
 
   void* library;
-  Call<int*> version{library, "cuDriverGetVersion"};
-  Call<Result, const char**> error_name{library, "cuGetErrorName"};
-  Call<Result, const char**> error_string{library, "cuGetErrorString"};
-  Call<int*, int> device_get{library, "cuDeviceGet"};
-  Call<int*, int, int> device_attribute{library, "cuDeviceGetAttribute"};
-  Call<char*, int> device_uuid{library, "cuDeviceGetUuid_v2"};
-  Call<int*, const char*> device_at{library, "cuDeviceGetByPCIBusId"};
-  Call<int*, int, int, int> peer_attribute{library, "cuDeviceGetP2PAttribute"};
-  Call<Context*, int> retain_context{library, "cuDevicePrimaryCtxRetain"};
-  Call<int> release_context{library, "cuDevicePrimaryCtxRelease_v2"};
-  Call<Context> push_context{library, "cuCtxPushCurrent_v2"};
-  Call<Context*> pop_context{library, "cuCtxPopCurrent_v2"};
-  Call<Module*, const void*> load_module{library, "cuModuleLoadData"};
-  Call<Module> unload_module{library, "cuModuleUnload"};
-  Call<Function*, Module, const char*> get_function{library, "cuModuleGetFunction"};
-  Call<void**, size_t*, Module, const char*> get_variable{library, "cuModuleGetGlobal_v2"};
-  Call<int*, int, Function> function_attribute{library, "cuFuncGetAttribute"};
-  Call<Function, int, int> set_function_attribute{library, "cuFuncSetAttribute"};
-  Call<const LaunchConfig*, Function, void**, void**> launch{library, "cuLaunchKernelEx"};
-  Call<void**, size_t*, void*> address_range{library, "cuMemGetAddressRange_v2"};
-  Call<void*, int, void*> pointer_attribute{library, "cuPointerGetAttribute"};
-  Call<int*, Function, int, size_t> resident_blocks{library,
-                                                    "cuOccupancyMaxActiveBlocksPerMultiprocessor"};
-  Call<void**, size_t> allocate{library, "cuMemAlloc_v2"};
-  Call<void**, size_t> allocate_pinned{library, "cuMemAllocHost_v2"};
-  Call<void*> free{library, "cuMemFree_v2"}, free_pinned{library, "cuMemFreeHost"};
-  Call<void*, const void*, size_t, Stream> copy{library, "cuMemcpyAsync"};
-  Call<void*, unsigned char, size_t, Stream> set_bytes{library, "cuMemsetD8Async"};
-  Call<Stream, void*, uint64_t, unsigned> write_value{library, "cuStreamWriteValue64_v2"};
-  Call<Stream*, unsigned, int> create_stream{library, "cuStreamCreateWithPriority"};
-  Call<Stream> destroy_stream{library, "cuStreamDestroy_v2"};
-  Call<Stream, int*> is_capturing{library, "cuStreamIsCapturing"};
-  Call<Stream> synchronize_stream{library, "cuStreamSynchronize"};
-  Call<> synchronize_context{library, "cuCtxSynchronize"};
-  Call<void*, int, uint32_t, void*, const uint64_t*, const uint64_t*, const uint32_t*,
-       const uint32_t*, int, int, int, int>
-      encode_tiled{library, "cuTensorMapEncodeTiled"};
-  Call<void*, int, uint32_t, void*, const uint64_t*, const uint64_t*, const int*, const int*,
-       uint32_t, uint32_t, const uint32_t*, int, int, int, int>
-      encode_im2col{library, "cuTensorMapEncodeIm2col"};
+  Function<PFN_cuDriverGetVersion_v2020> version{library, "cuDriverGetVersion"};
+  Function<PFN_cuGetErrorName_v6000> error_name{library, "cuGetErrorName"};
+  Function<PFN_cuGetErrorString_v6000> error_string{library, "cuGetErrorString"};
+  Function<PFN_cuDeviceGet_v2000> device_get{library, "cuDeviceGet"};
+  Function<PFN_cuDeviceGetAttribute_v2000> device_attribute{library, "cuDeviceGetAttribute"};
+  Function<PFN_cuDeviceGetUuid_v11040> device_uuid{library, "cuDeviceGetUuid_v2"};
+  Function<PFN_cuDeviceGetByPCIBusId_v4010> device_at{library, "cuDeviceGetByPCIBusId"};
+  Function<PFN_cuDeviceGetP2PAttribute_v8000> peer_attribute{library, "cuDeviceGetP2PAttribute"};
+  Function<PFN_cuDevicePrimaryCtxRetain_v7000> retain_context{library, "cuDevicePrimaryCtxRetain"};
+  Function<PFN_cuDevicePrimaryCtxRelease_v11000> release_context{library,
+                                                                 "cuDevicePrimaryCtxRelease_v2"};
+  Function<PFN_cuCtxPushCurrent_v4000> push_context{library, "cuCtxPushCurrent_v2"};
+  Function<PFN_cuCtxPopCurrent_v4000> pop_context{library, "cuCtxPopCurrent_v2"};
+  Function<PFN_cuModuleLoadData_v2000> load_module{library, "cuModuleLoadData"};
+  Function<PFN_cuModuleUnload_v2000> unload_module{library, "cuModuleUnload"};
+  Function<PFN_cuModuleGetFunction_v2000> get_function{library, "cuModuleGetFunction"};
+  Function<PFN_cuModuleGetGlobal_v3020> get_variable{library, "cuModuleGetGlobal_v2"};
+  Function<PFN_cuFuncGetAttribute_v2020> function_attribute{library, "cuFuncGetAttribute"};
+  Function<PFN_cuFuncSetAttribute_v9000> set_function_attribute{library, "cuFuncSetAttribute"};
+  Function<PFN_cuLaunchKernelEx_v11060> launch{library, "cuLaunchKernelEx"};
+  Function<PFN_cuMemGetAddressRange_v3020> address_range{library, "cuMemGetAddressRange_v2"};
+  Function<PFN_cuPointerGetAttribute_v4000> pointer_attribute{library, "cuPointerGetAttribute"};
+  Function<PFN_cuOccupancyMaxActiveBlocksPerMultiprocessor_v6050> resident_blocks{
+      library, "cuOccupancyMaxActiveBlocksPerMultiprocessor"};
+  Function<PFN_cuMemAlloc_v3020> allocate{library, "cuMemAlloc_v2"};
+  Function<PFN_cuMemAllocHost_v3020> allocate_pinned{library, "cuMemAllocHost_v2"};
+  Function<PFN_cuMemFree_v3020> free{library, "cuMemFree_v2"};
+  Function<PFN_cuMemFreeHost_v2000> free_pinned{library, "cuMemFreeHost"};
+  Function<PFN_cuMemcpyAsync_v4000> copy{library, "cuMemcpyAsync"};
+  Function<PFN_cuMemsetD8Async_v3020> set_bytes{library, "cuMemsetD8Async"};
+  Function<PFN_cuStreamWriteValue64_v11070> write_value{library, "cuStreamWriteValue64_v2"};
+  Function<PFN_cuStreamCreateWithPriority_v5050> create_stream{library,
+                                                               "cuStreamCreateWithPriority"};
+  Function<PFN_cuStreamDestroy_v4000> destroy_stream{library, "cuStreamDestroy_v2"};
+  Function<PFN_cuStreamIsCapturing_v10000> is_capturing{library, "cuStreamIsCapturing"};
+  Function<PFN_cuStreamSynchronize_v2000> synchronize_stream{library, "cuStreamSynchronize"};
+  Function<PFN_cuCtxSynchronize_v2000> synchronize_context{library, "cuCtxSynchronize"};
+  Function<PFN_cuTensorMapEncodeTiled_v12000> encode_tiled{library, "cuTensorMapEncodeTiled"};
+  Function<PFN_cuTensorMapEncodeIm2col_v12000> encode_im2col{library, "cuTensorMapEncodeIm2col"};
 };
 
 const Driver& driver();
 
-[[noreturn]] void FailCall(const char* call, Result result);
+[[noreturn]] void FailCall(const char* call, CUresult result);
 
-template <typename... Parameters, typename... Args>
-void Check(const Driver::Call<Parameters...>& call, Args... args) {
-  if (Result result = call(args...)) FailCall(call.name(), result);
+void Check(const auto& function, auto... args) {
+  if (CUresult result = function(args...)) FailCall(function.name(), result);
 }
 
-bool IsCapturing(Stream stream);
+inline void Synchronize(CUstream stream) { Check(driver().synchronize_stream, stream); }
+
+inline void Zero(void* address, size_t size, CUstream stream) {
+  Check(driver().set_bytes, CUdeviceptr(address), 0, size, stream);
+}
+
+inline void Write(volatile uint64_t* address, uint64_t value, CUstream stream) {
+  Check(driver().write_value, stream, CUdeviceptr(address), value, CU_STREAM_WRITE_VALUE_DEFAULT);
+}
+
+bool IsCapturing(CUstream stream);
 
 // 0 for an address that the driver does not know.
-uint64_t PointerAttribute(void* address, int attribute);
-inline uint64_t BufferId(void* address) { return PointerAttribute(address, kPointerBufferId); }
+uint64_t PointerAttribute(void* address, CUpointer_attribute attribute);
+inline uint64_t BufferId(void* address) {
+  return PointerAttribute(address, CU_POINTER_ATTRIBUTE_BUFFER_ID);
+}
 
 }  // namespace jax_ext::cuda

@@ -81,7 +81,7 @@ const LoadedKernel& KernelCall::LoadSibling(Device& device, std::string_view sym
   return device.Load({digest_ + std::string(symbol), *cubin_, symbol, capability_, name});
 }
 
-void KernelCall::Launch(Device& device, Buffers buffers, cuda::Stream stream, Peers* peers) const {
+void KernelCall::Launch(Device& device, Buffers buffers, CUstream stream, Peers* peers) const {
   const LoadedKernel& kernel = Load(device);
   PackedParameters packed(parameters, buffers, EncodeWithDriver, peers);
   kernel.Launch(shape, packed.Addresses().data(), stream);

@@ -41,7 +41,7 @@ class KernelCall {
   const LoadedKernel& Load(Device& device) const;
   // Another kernel of the same cubin.
   const LoadedKernel& LoadSibling(Device& device, std::string_view symbol) const;
-  void Launch(Device& device, Buffers buffers, cuda::Stream stream, Peers* peers) const;
+  void Launch(Device& device, Buffers buffers, CUstream stream, Peers* peers) const;
 
   std::string name;
   LaunchShape shape;

@@ -14,18 +14,18 @@ Memory::Memory(const Device* device, Kind kind, size_t size, Counter& counter)
 void* Memory::Allocate(const Device* device, Kind kind, size_t size) {
   size_t padded = RoundUp(std::max<size_t>(size, 1), kAlignment);
   void* data = nullptr;
-  int status = 0;
+  bool failed = false;
   if (!device) {
     data = std::aligned_alloc(kAlignment, padded);
   } else {
     Device::Scope scope(*device);
-    status = kind == kDevice      ? driver().allocate(&data, padded)
-             : kind == kShareable ? nccl::api().allocate(&data, padded)
-                                  : driver().allocate_pinned(&data, padded);
+    if (kind == kDevice) failed = driver().allocate(reinterpret_cast<CUdeviceptr*>(&data), padded);
+    if (kind == kShareable) failed = nccl::api().allocate(&data, padded);
+    if (kind == kPinned) failed = driver().allocate_pinned(&data, padded);
     // NCCL's status does not tell a full GPU from a failed one.
-    if (status) cuda::Check(driver().synchronize_stream, cuda::ThreadStream());
+    if (failed) cuda::Synchronize(CU_STREAM_PER_THREAD);
   }
-  if (status || !data) {
+  if (failed || !data) {
     Fail<OutOfMemory>(
         "there is no room for ", size, " bytes of ",
         !device || kind == kPinned ? "host memory" : Concat("GPU memory; ", kHowToLeaveRoom));
@@ -39,7 +39,7 @@ Memory::~Memory() {
     return;
   }
   Device::Scope scope(*device_);
-  if (kind_ == kDevice) driver().free(data_);
+  if (kind_ == kDevice) driver().free(CUdeviceptr(data_));
   if (kind_ == kShareable) nccl::api().free(data_);
   if (kind_ == kPinned) driver().free_pinned(data_);
 }
@@ -50,23 +50,23 @@ void CopyOrZero(const Device* device, void* destination, const void* source, siz
     return;
   }
   Device::Scope scope(*device);
-  cuda::Stream stream = cuda::ThreadStream();
+  CUstream stream = CU_STREAM_PER_THREAD;
   if (source) {
-    cuda::Check(driver().copy, destination, source, size, stream);
+    cuda::Check(driver().copy, CUdeviceptr(destination), CUdeviceptr(source), size, stream);
   } else {
-    cuda::Check(driver().set_bytes, destination, 0, size, stream);
+    cuda::Zero(destination, size, stream);
   }
-  cuda::Check(driver().synchronize_stream, stream);
+  cuda::Synchronize(stream);
 }
 
 std::optional<PinnedAddresses> FindPinned(const Device& device, std::byte* address, size_t size) {
   Device::Scope scope(device);
-  if (cuda::PointerAttribute(address, cuda::kPointerMemoryType) != cuda::kHostMemory ||
+  if (cuda::PointerAttribute(address, CU_POINTER_ATTRIBUTE_MEMORY_TYPE) != CU_MEMORYTYPE_HOST ||
       cuda::BufferId(address) != cuda::BufferId(address + size - 1)) {
     return std::nullopt;
   }
-  PinnedAddresses found{cuda::PointerAttribute(address, cuda::kPointerOnHost),
-                        cuda::PointerAttribute(address, cuda::kPointerOnDevice)};
+  PinnedAddresses found{cuda::PointerAttribute(address, CU_POINTER_ATTRIBUTE_HOST_POINTER),
+                        cuda::PointerAttribute(address, CU_POINTER_ATTRIBUTE_DEVICE_POINTER)};
   return found.host && found.device ? std::optional(found) : std::nullopt;
 }
 

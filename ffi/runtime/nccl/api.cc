@@ -1,5 +1,6 @@
 #include "ffi/runtime/nccl/api.h"
 
+#include <algorithm>
 #include <thread>
 
 namespace jax_ext::nccl {
@@ -34,11 +35,26 @@ std::optional<std::string> WhyOlderThan(int needed) {
                 " is needed; upgrade nvidia-nccl-cu13, and check LD_LIBRARY_PATH");
 }
 
-void Finish(Comm comm, const char* call, Result result) {
+// NCCL trusts a struct's size and version, so both are those of 2.32 whatever the headers are.
+ncclCommProperties BlankProperties() {
+  ncclCommProperties properties{};
+  properties.size = std::min<size_t>(sizeof properties, 152);
+  properties.magic = NCCL_API_MAGIC, properties.version = kDeviceApiVersion;
+  return properties;
+}
+
+ncclDevCommRequirements DefaultRequirements(int version) {
+  ncclDevCommRequirements requirements = NCCL_DEV_COMM_REQUIREMENTS_INITIALIZER;
+  requirements.size = std::min<size_t>(sizeof requirements, 136);
+  requirements.version = version;
+  return requirements;
+}
+
+void Finish(ncclComm_t comm, const char* call, ncclResult_t result) {
   // Making a window or a device communicator returns success even while its thread still works.
-  for (bool asks = comm && (!result || result == kInProgress); asks;) {
-    if (Result failure = api().async_error(comm, &result)) result = failure;
-    if ((asks = result == kInProgress)) std::this_thread::yield();
+  for (bool asks = comm && (!result || result == ncclInProgress); asks;) {
+    if (ncclResult_t failure = api().async_error(comm, &result)) result = failure;
+    if ((asks = result == ncclInProgress)) std::this_thread::yield();
   }
   if (result) Fail(call, " failed: ", api().error_string(result), ". ", api().last_error(comm));
 }

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "ffi/core/packer.h"
+#include "ffi/runtime/nccl/headers.h"
 
 namespace jax_ext {
 
@@ -18,7 +19,7 @@ struct Allocation {
 };
 
 struct Window {
-  void* handle;
+  ncclWindow_t handle;
   std::array<std::byte*, kMaxRanks> bases;  // The allocation each rank gave, as mapped here.
 };
 

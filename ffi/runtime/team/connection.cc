@@ -5,10 +5,8 @@
 namespace jax_ext {
 namespace {
 
-using cuda::driver;
-
 size_t WorkspaceBytes(const Group& group) {
-  return detail::kBarrierBytes + detail::MailboxBytes(group.properties.ranks) +
+  return detail::kBarrierBytes + detail::MailboxBytes(group.properties.nRanks) +
          sizeof(detail::ProgressCounters);
 }
 
@@ -20,13 +18,13 @@ std::unique_ptr<Memory> Connection::NewWorkspace(Device& device, const Group& gr
 }
 
 Connection::Connection(Device& device, const Group& group, std::unique_ptr<Memory> workspace,
-                       cuda::Stream stream)
+                       CUstream stream)
     : device_(device), group_(group), workspace_(std::move(workspace)) {
-  cuda::Check(driver().set_bytes, workspace_->data(), 0, WorkspaceBytes(group), stream);
-  cuda::Check(driver().synchronize_stream, stream);
+  cuda::Zero(workspace_->data(), WorkspaceBytes(group), stream);
+  cuda::Synchronize(stream);
   Metadata metadata{};
   TeamHeader& header = metadata.header;
-  header.rank = group.properties.rank, header.size = group.properties.ranks;
+  header.rank = group.properties.rank, header.size = group.properties.nRanks;
   header.first_workspace = reinterpret_cast<char*>(workspace_->data());
   if (group.comm) {
     Window window = Register(workspace_allocation(), WorkspaceBytes(group));
@@ -50,7 +48,8 @@ Connection::~Connection() {
   Device::Scope scope(device_);
   for (const auto& [variant, metadata] : metadata_) {
     if (!variant.version || !CommunicatorLives()) continue;
-    nccl::api().destroy_device_comm(group_.comm, metadata.device_comm);
+    nccl::api().destroy_device_comm(group_.comm,
+                                    reinterpret_cast<const ncclDevComm*>(metadata.device_comm));
   }
   // The workspace's window goes last, as it is the witness.
   for (const auto& [handle, _] : windows_) {
@@ -59,7 +58,7 @@ Connection::~Connection() {
   Release(workspace_window_);
 }
 
-void Connection::Release(void* window) {
+void Connection::Release(ncclWindow_t window) {
   if (CommunicatorLives()) nccl::api().deregister_window(group_.comm, window);
 }
 
@@ -79,12 +78,11 @@ void Connection::CreateDeviceComm(Variant variant) {
   Metadata metadata = metadata_.at({});
   if (group_.comm) {
     if (auto reason = nccl::WhyOlderThan(variant.version)) Fail(*reason);
-    nccl::Requirements requirements;
-    requirements.version = variant.version;
-    requirements.lsa_barriers = detail::kMaxTeamBlocks;
-    requirements.lsa_multimem = variant.multimem;
+    auto requirements = nccl::DefaultRequirements(variant.version);
+    requirements.lsaBarrierCount = detail::kMaxTeamBlocks;
+    requirements.lsaMultimem = variant.multimem;
     nccl::Check(group_.comm, nccl::api().create_device_comm, group_.comm, &requirements,
-                metadata.device_comm);
+                reinterpret_cast<ncclDevComm*>(metadata.device_comm));
     space_.Take(space_.FindGap(WindowSpace::kGranule).value(), WindowSpace::kGranule);
   }
   AddMetadata(variant, metadata);
@@ -113,7 +111,7 @@ Window Connection::Register(const Allocation& allocation, size_t largest) {
   windows_.try_emplace(window.handle, offset);
   space_.Take(offset, largest);
   ++counters.registrations;
-  for (int peer = 0; peer < group_.properties.ranks; ++peer) {
+  for (int peer = 0; peer < group_.properties.nRanks; ++peer) {
     void* address;
     nccl::Check(group_.comm, nccl::api().peer_pointer, window.handle, 0, peer, &address);
     window.bases[peer] = static_cast<std::byte*>(address);

@@ -27,7 +27,7 @@ class Connection {
   static std::unique_ptr<Memory> NewWorkspace(Device& device, const Group& group);
 
   Connection(Device& device, const Group& group, std::unique_ptr<Memory> workspace,
-             cuda::Stream stream);
+             CUstream stream);
   ~Connection();
 
   // What a kernel needs of a device communicator.
@@ -49,7 +49,7 @@ class Connection {
 
  private:
   void AddMetadata(Variant variant, Metadata metadata);
-  void Release(void* window);
+  void Release(ncclWindow_t window);
   bool CommunicatorLives() const;
 
   Device& device_;
@@ -61,10 +61,10 @@ class Connection {
     size_t offset;  // In the space.
     Tally tally{counters.windows};
   };
-  std::map<void*, Registered> windows_;  // By handle.
+  std::map<ncclWindow_t, Registered> windows_;  // By handle.
   std::map<Variant, Metadata> metadata_;
   WindowSpace space_{SIZE_MAX};
-  void* workspace_window_ = nullptr;
+  ncclWindow_t workspace_window_ = nullptr;
   // Where NCCL maps our workspace, and the driver's id for that mapping.
   void* witness_ = nullptr;
   uint64_t witness_id_ = 0;

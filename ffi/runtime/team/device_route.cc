@@ -22,13 +22,12 @@ struct NoRoomForWindow : Refusal {
 
 }  // namespace
 
-DeviceRoute::DeviceRoute(Device& device, Group& group, const HeapIndex& heap_index,
-                         cuda::Stream stream)
+DeviceRoute::DeviceRoute(Device& device, Group& group, const HeapIndex& heap_index, CUstream stream)
     : device_(device),
       group_(group),
       heap_index_(heap_index),
       rank_(group.properties.rank),
-      size_(group.properties.ranks),
+      size_(group.properties.nRanks),
       fault_message_(device.faults().NewMessage(rank_)),
       tables_(TableBackend()),
       stream_(stream) {}
@@ -54,7 +53,7 @@ void DeviceRoute::Reconnect() {
 }
 
 void DeviceRoute::DropWindows() {
-  cuda::Check(driver().synchronize_stream, stream_);
+  cuda::Synchronize(stream_);
   if (xla_windows_) xla_windows_->Clear();
   while (!heap_windows_.empty()) ForgetSegment(heap_windows_.begin()->first);
 }
@@ -63,7 +62,7 @@ void DeviceRoute::DropWindows() {
 // all drop the segments that one has freed. No call of this run can use those.
 void DeviceRoute::AgreeOnHeapWindows() {
   constexpr uint64_t kEnd = UINT64_MAX;
-  cuda::Check(driver().synchronize_stream, stream_);
+  cuda::Synchronize(stream_);
   for (uint64_t least = 0; least != kEnd;) {
     auto next = heap_windows_.upper_bound(least);
     auto tags = Gather(next == heap_windows_.end() ? kEnd : next->first);
@@ -140,7 +139,7 @@ void DeviceRoute::Select(const KernelCall* call) {
   variant_.version = call ? call->collective->nccl_version : 0;
   // NCCL may refuse it, so only a kernel that uses it asks.
   variant_.multimem =
-      variant_.version && group_.properties.multimem && call->collective->uses_multimem;
+      variant_.version && group_.properties.multimemSupport && call->collective->uses_multimem;
 }
 
 DeviceRoute::Need DeviceRoute::FindNeed(const Capture& capture) {
@@ -151,7 +150,7 @@ DeviceRoute::Need DeviceRoute::FindNeed(const Capture& capture) {
 }
 
 // Has a rendezvous, sets up with the other ranks whatever any of them lacks, and calls `then`.
-void DeviceRoute::Join(const Capture& capture, uint64_t run, cuda::Stream stream, auto then) try {
+void DeviceRoute::Join(const Capture& capture, uint64_t run, CUstream stream, auto then) try {
   if (std::exchange(run_, run) != run) {
     ++pass_;
     shared_in_run_.clear();
@@ -181,7 +180,7 @@ void DeviceRoute::Join(const Capture& capture, uint64_t run, cuda::Stream stream
 }
 
 void DeviceRoute::Initialize(const KernelCall& call, Buffers buffers, const Capture& capture,
-                             uint64_t run, cuda::Stream stream) {
+                             uint64_t run, CUstream stream) {
   // This fails on all ranks alike, so the group can go on.
   device_.CheckAllBlocksResident(call.Load(device_), call.shape);
   Select(&call);
@@ -193,7 +192,7 @@ void DeviceRoute::Initialize(const KernelCall& call, Buffers buffers, const Capt
   });
 }
 
-void DeviceRoute::RegisterSegment(void* address, uint64_t run, cuda::Stream stream) {
+void DeviceRoute::RegisterSegment(void* address, uint64_t run, CUstream stream) {
   Select(nullptr);
   Join({}, run, stream, [&] {
     if (heap_index_.Find(address)) ShareFromHeap(address);
@@ -239,18 +238,19 @@ SharedLayout DeviceRoute::Share(void* buffer, bool symmetric) {
   // A window maps our own memory a second time. Keep to the address that XLA's kernels use.
   layout.addresses[rank_] = buffer;
   if (variant_.multimem && IsSymmetric(layout, size_)) {
-    nccl::Check(group_.comm, nccl::api().multimem_pointer, layout.windows[0], layout.offsets[0],
-                &layout.multimem);
+    nccl::Check(group_.comm, nccl::api().multimem_pointer, ncclWindow_t(layout.windows[0]),
+                layout.offsets[0], &layout.multimem);
   }
   return layout;
 }
 
 SharedLayout DeviceRoute::ShareFromXla(void* buffer) {
   if (!group_.comm) return {};
-  void* base;
+  CUdeviceptr base;
   size_t size;
-  cuda::Check(driver().address_range, &base, &size, buffer);
-  return xla_windows_->Share({static_cast<std::byte*>(base), size, cuda::BufferId(buffer)}, buffer);
+  cuda::Check(driver().address_range, &base, &size, CUdeviceptr(buffer));
+  return xla_windows_->Share({reinterpret_cast<std::byte*>(base), size, cuda::BufferId(buffer)},
+                             buffer);
 }
 
 SharedLayout DeviceRoute::ShareFromHeap(void* buffer) {
@@ -301,7 +301,7 @@ std::vector<uint64_t> DeviceRoute::Gather(uint64_t word) {
 }
 
 void DeviceRoute::Launch(const KernelCall& call, Buffers buffers, Capture* capture,
-                         cuda::Stream stream) try {
+                         CUstream stream) try {
   if (!capture) CheckSameStream(stream, stream_);
   Select(&call);
   auto* metadata = connection_ ? connection_->FindMetadata(variant_) : nullptr;
@@ -337,7 +337,7 @@ WindowTable::Backend DeviceRoute::WindowBackend() {
       .register_window = [this](const Allocation& given) { return Register(given); },
       .deregister_window =
           [this](const Window& window) {
-            cuda::Check(driver().synchronize_stream, stream_);
+            cuda::Synchronize(stream_);
             connection_->Deregister(window);
           },
   };
@@ -351,10 +351,7 @@ PeerTables::Backend DeviceRoute::TableBackend() {
             return reinterpret_cast<uint64_t*>(table_chunks_.back().data());
           },
       // On the stream, because earlier runs may still have to read the old value.
-      .write =
-          [this](uint64_t* address, uint64_t value) {
-            cuda::Check(driver().write_value, stream_, address, value, 0);
-          },
+      .write = [this](uint64_t* address, uint64_t value) { cuda::Write(address, value, stream_); },
   };
 }
 

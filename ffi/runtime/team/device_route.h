@@ -15,17 +15,17 @@ namespace jax_ext {
 class DeviceRoute final : private Peers {
  public:
   // The group must have its exchange.
-  DeviceRoute(Device& device, Group& group, const HeapIndex& heap_index, cuda::Stream stream);
+  DeviceRoute(Device& device, Group& group, const HeapIndex& heap_index, CUstream stream);
 
   // Collective. For a group's first use, when the ranks cannot rendezvous yet.
   void Connect(std::unique_ptr<Memory> workspace);
 
   // See Team. After a fault that other ranks may not share, their next Initialize throws too.
   void Initialize(const KernelCall& call, Buffers buffers, const Capture& capture, uint64_t run,
-                  cuda::Stream stream);
+                  CUstream stream);
   // `capture` is null unless the stream is capturing.
-  void Launch(const KernelCall& call, Buffers buffers, Capture* capture, cuda::Stream stream);
-  void RegisterSegment(void* address, uint64_t run, cuda::Stream stream);
+  void Launch(const KernelCall& call, Buffers buffers, Capture* capture, CUstream stream);
+  void RegisterSegment(void* address, uint64_t run, CUstream stream);
   void ForgetSegment(uint64_t tag);
 
  private:
@@ -44,7 +44,7 @@ class DeviceRoute final : private Peers {
 
   // Null stands for the registration of a segment.
   void Select(const KernelCall* call);
-  void Join(const Capture& capture, uint64_t run, cuda::Stream stream, auto then);
+  void Join(const Capture& capture, uint64_t run, CUstream stream, auto then);
   void Reconnect();
   void DropWindows();
   void AgreeOnHeapWindows();
@@ -89,7 +89,7 @@ class DeviceRoute final : private Peers {
   uint64_t fingerprint_ = 0;
   Connection::Variant variant_;
   const Connection::Metadata* launched_ = nullptr;
-  cuda::Stream stream_;
+  CUstream stream_;
 };
 
 }  // namespace jax_ext

@@ -14,10 +14,10 @@ namespace jax_ext {
 // times, and find each other again through the exchange. Its team's lock guards it.
 struct Group {
   // XLA may replace a communicator between runs, so look up the live one on every run.
-  static Group& Get(const Device& device, nccl::Comm comm);
+  static Group& Get(const Device& device, ncclComm_t comm);
 
-  const nccl::Comm comm;  // Null for a group of one rank.
-  const nccl::Properties properties;
+  const ncclComm_t comm;  // Null for a group of one rank.
+  const ncclCommProperties properties;
 
   // The first use sets one of these.
   std::optional<HostExchange> exchange{};

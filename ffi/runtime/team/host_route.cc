@@ -18,9 +18,9 @@ enum Pattern : int64_t { kAllReduce, kReduceScatter, kAllGather, kAllToAll, kPer
 constexpr std::string_view kConvert = "jax_ext_convert";
 constexpr size_t kStagingBytes = 32 << 20, kWideBytes = 4;
 
-int Ask(nccl::Comm comm, const nccl::Api::Call<nccl::Comm, int*>& call) {
+int Ask(ncclComm_t comm, const auto& function) {
   int answer;
-  nccl::Check(comm, call, comm, &answer);
+  nccl::Check(comm, function, comm, &answer);
   return answer;
 }
 
@@ -29,28 +29,29 @@ int Ask(nccl::Comm comm, const nccl::Api::Call<nccl::Comm, int*>& call) {
 struct HostRoute::HostCall {
   static constexpr size_t kFixedWords = 5;
 
-  HostCall(const KernelCall& call, Buffers buffers, int ranks, cuda::Stream stream)
-      : stream(stream) {
+  HostCall(const KernelCall& call, Buffers buffers, int ranks, CUstream stream) : stream(stream) {
     std::span words = call.collective->host_call;
     if (words.size() != kFixedWords + (words[0] == kPermute ? ranks : 0) || buffers.size() != 2 ||
         words[0] < kAllReduce || words[0] > kPermute) {
       Fail("the stored host call is malformed");
     }
-    pattern = words[0], count = words[1], type = words[2], op = words[3], narrow_bytes = words[4];
+    pattern = words[0], count = words[1], narrow_bytes = words[4];
+    type = ncclDataType_t(words[2]), op = ncclRedOp_t(words[3]);
     destinations = words.subspan(kFixedWords);
     from = static_cast<std::byte*>(buffers[0]), to = static_cast<std::byte*>(buffers[1]);
   }
 
   int64_t pattern;
   size_t count;  // Of elements in one rank's chunk.
-  int type, op;
+  ncclDataType_t type;
+  ncclRedOp_t op;
   size_t narrow_bytes;  // Of an element that must be converted to `type`, or 0.
   std::span<const int64_t> destinations;
   std::byte *from, *to;
-  cuda::Stream stream;
+  CUstream stream;
 };
 
-HostRoute::HostRoute(Device& device, nccl::Comm comm)
+HostRoute::HostRoute(Device& device, ncclComm_t comm)
     : device_(device),
       comm_(comm),
       rank_(Ask(comm, nccl::api().rank)),
@@ -59,13 +60,13 @@ HostRoute::HostRoute(Device& device, nccl::Comm comm)
       compare_calls_(device.Load(
           {kCompareCallsSymbol, kCompareCallsPtx, kCompareCallsSymbol, 0, kCompareCallsSymbol})),
       calls_(&device, Memory::kDevice, size_ * sizeof(uint64_t), counters.workspace_bytes),
-      watchdog_(device, *fault_message_, [this](cuda::Stream stream) {
+      watchdog_(device, *fault_message_, [this](CUstream stream) {
         uint64_t zero = 0;
         std::vector<void*> nulls(6, &zero);
         compare_calls_.Launch({}, nulls.data(), stream);
       }) {}
 
-void HostRoute::Initialize(const KernelCall& call, Buffers buffers, cuda::Stream stream) {
+void HostRoute::Initialize(const KernelCall& call, Buffers buffers, CUstream stream) {
   if (stream_ && stream_ != stream) cuda::Check(driver().synchronize_context);
   stream_ = stream;
   watchdog_.set_timeout(Timeout());
@@ -76,7 +77,7 @@ void HostRoute::Initialize(const KernelCall& call, Buffers buffers, cuda::Stream
     staging_.emplace(&device_, Memory::kDevice, kStagingBytes, counters.workspace_bytes);
 }
 
-void HostRoute::Launch(const KernelCall& call, Buffers buffers, cuda::Stream stream) {
+void HostRoute::Launch(const KernelCall& call, Buffers buffers, CUstream stream) {
   HostCall request(call, buffers, size_, stream);
   watchdog_.Watch(stream, call.collective->fingerprint, [&] {
     CompareCalls(call.collective->fingerprint, stream);
@@ -96,11 +97,10 @@ void HostRoute::Launch(const KernelCall& call, Buffers buffers, cuda::Stream str
 
 // NCCL takes each rank's sizes on trust. This exchange has one size, whatever the ranks call, and
 // it is on the stream, so that it also covers a graph's replays and the branches of a `cond`.
-void HostRoute::CompareCalls(uint64_t fingerprint, cuda::Stream stream) {
-  constexpr int kBytes = 1;  // ncclUint8
+void HostRoute::CompareCalls(uint64_t fingerprint, CUstream stream) {
   auto* calls = reinterpret_cast<uint64_t*>(calls_.data());
-  cuda::Check(driver().write_value, stream, calls + rank_, fingerprint, 0);
-  nccl::Check(comm_, nccl::api().all_gather, calls + rank_, calls, sizeof fingerprint, kBytes,
+  cuda::Write(calls + rank_, fingerprint, stream);
+  nccl::Check(comm_, nccl::api().all_gather, calls + rank_, calls, sizeof fingerprint, ncclUint8,
               comm_, stream);
   int ranks = size_;
   FaultMessage* message = fault_message_;
@@ -141,7 +141,7 @@ void HostRoute::ReduceWidened(const HostCall& request, const LoadedKernel& conve
 void HostRoute::SendAndReceive(const HostCall& request) {
   const bool to_all = request.pattern == kAllToAll;
   if (!to_all && !std::ranges::count(request.destinations, rank_)) {
-    cuda::Check(driver().set_bytes, request.to, 0, request.count, request.stream);
+    cuda::Zero(request.to, request.count, request.stream);
   }
   nccl::Check(comm_, nccl::api().group_start);
   // The group's end reports the first error inside it.

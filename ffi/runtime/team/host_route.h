@@ -10,30 +10,30 @@ namespace jax_ext {
 
 class HostRoute {
  public:
-  HostRoute(Device& device, nccl::Comm comm);
+  HostRoute(Device& device, ncclComm_t comm);
 
   // See Team.
-  void Initialize(const KernelCall& call, Buffers buffers, cuda::Stream stream);
-  void Launch(const KernelCall& call, Buffers buffers, cuda::Stream stream);
+  void Initialize(const KernelCall& call, Buffers buffers, CUstream stream);
+  void Launch(const KernelCall& call, Buffers buffers, CUstream stream);
 
-  cuda::Stream stream() const { return stream_; }
+  CUstream stream() const { return stream_; }
 
  private:
   struct HostCall;
 
-  void CompareCalls(uint64_t fingerprint, cuda::Stream stream);
+  void CompareCalls(uint64_t fingerprint, CUstream stream);
   void Reduce(const HostCall& request, const void* from, void* to, size_t count);
   void ReduceWidened(const HostCall& request, const LoadedKernel& convert);
   void SendAndReceive(const HostCall& request);
 
   Device& device_;
-  nccl::Comm comm_;
+  ncclComm_t comm_;
   const int rank_, size_;
   detail::FaultMessage* const fault_message_;
   const LoadedKernel& compare_calls_;
   Memory calls_;  // Each rank's fingerprint.
   std::optional<Memory> staging_;
-  cuda::Stream stream_ = nullptr;  // Of the latest run.
+  CUstream stream_ = nullptr;  // Of the latest run.
   Watchdog watchdog_;
 };
 

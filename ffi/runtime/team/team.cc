@@ -10,16 +10,16 @@ namespace {
 
 std::string ExchangeName(const Group& group) {
   static std::atomic<int> lone_ranks;
-  if (group.comm) return Concat("/jax_ext-", group.properties.hash);
+  if (group.comm) return Concat("/jax_ext-", group.properties.commHash);
   return Concat("/jax_ext-", getpid(), "-", lone_ranks++);
 }
 
 }  // namespace
 
-std::optional<std::string> WhyNoDeviceApi(const nccl::Properties& has) {
+std::optional<std::string> WhyNoDeviceApi(const ncclCommProperties& has) {
   if (auto reason = nccl::WhyOlderThan(nccl::kDeviceApiVersion)) return reason;
-  if (has.device_api && has.lsa_teams == 1 && has.ranks <= kMaxRanks) return std::nullopt;
-  return Concat("NCCL's device API cannot reach all ", has.ranks, " ranks. It needs up to ",
+  if (has.deviceApiSupport && has.nLsaTeams == 1 && has.nRanks <= kMaxRanks) return std::nullopt;
+  return Concat("NCCL's device API cannot reach all ", has.nRanks, " ranks. It needs up to ",
                 kMaxRanks, " GPUs on one host, with peer access and without NCCL_WIN_ENABLE=0 ",
                 "or NCCL_CUMEM_ENABLE=0");
 }
@@ -29,7 +29,7 @@ uint64_t Team::NewRun() {
   return ++runs;
 }
 
-bool Team::TakesDeviceRoute(cuda::Stream stream) {
+bool Team::TakesDeviceRoute(CUstream stream) {
   if (group_.failed_set_up) std::rethrow_exception(group_.failed_set_up);
   if (!group_.exchange && !group_.why_no_device_route) ChooseRoute(stream);
   if (group_.why_no_device_route) return false;
@@ -37,9 +37,9 @@ bool Team::TakesDeviceRoute(cuda::Stream stream) {
   return true;
 }
 
-void Team::ChooseRoute(cuda::Stream stream) try {
+void Team::ChooseRoute(CUstream stream) try {
   if (group_.comm && (group_.why_no_device_route = WhyNoDeviceApi(group_.properties))) return;
-  group_.exchange.emplace(ExchangeName(group_), group_.properties.rank, group_.properties.ranks);
+  group_.exchange.emplace(ExchangeName(group_), group_.properties.rank, group_.properties.nRanks);
   device_route_.emplace(device_, group_, heap_index_, stream)
       .Connect(Connection::NewWorkspace(device_, group_));
   // Connecting took every rank, so each has opened its exchange by now.
@@ -59,7 +59,7 @@ void Team::ChooseRoute(cuda::Stream stream) try {
 }
 
 void Team::Initialize(const KernelCall& call, Buffers buffers, const Capture& capture, uint64_t run,
-                      cuda::Stream stream) {
+                      CUstream stream) {
   std::lock_guard lock(mutex_);
   if (TakesDeviceRoute(stream)) {
     return device_route_->Initialize(call, buffers, capture, run, stream);
@@ -77,7 +77,7 @@ void Team::Initialize(const KernelCall& call, Buffers buffers, const Capture& ca
   host_route_->Initialize(call, buffers, stream);
 }
 
-void Team::Launch(const KernelCall& call, Buffers buffers, Capture& capture, cuda::Stream stream) {
+void Team::Launch(const KernelCall& call, Buffers buffers, Capture& capture, CUstream stream) {
   std::lock_guard lock(mutex_);
   const bool capturing = cuda::IsCapturing(stream);
   counters.captured_calls += capturing;
@@ -85,7 +85,7 @@ void Team::Launch(const KernelCall& call, Buffers buffers, Capture& capture, cud
     return device_route_->Launch(call, buffers, capturing ? &capture : nullptr, stream);
   }
   // With multimem, NCCL registers a captured call's buffers on all ranks together, and would hang.
-  if (capturing && group_.properties.multimem) {
+  if (capturing && group_.properties.multimemSupport) {
     Fail("NCCL's host API cannot run in a command buffer here; set NCCL_WIN_ENABLE=0 in the ",
          "environment to keep it out. It is used because ", *group_.why_no_device_route);
   }
@@ -94,7 +94,7 @@ void Team::Launch(const KernelCall& call, Buffers buffers, Capture& capture, cud
   host_route_.value().Launch(call, buffers, stream);
 }
 
-void Team::RegisterSegment(void* address, cuda::Stream stream) {
+void Team::RegisterSegment(void* address, CUstream stream) {
   std::lock_guard lock(mutex_);
   if (TakesDeviceRoute(stream)) device_route_->RegisterSegment(address, NewRun(), stream);
 }

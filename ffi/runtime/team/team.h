@@ -9,7 +9,7 @@
 namespace jax_ext {
 
 // What keeps a communicator with these properties from the device route.
-std::optional<std::string> WhyNoDeviceApi(const nccl::Properties& has);
+std::optional<std::string> WhyNoDeviceApi(const ncclCommProperties& has);
 
 class Team {
  public:
@@ -22,21 +22,21 @@ class Team {
   // Collective. Every run of a program initializes all its calls, in one order on all ranks,
   // before it launches any. That includes the calls that a graph replays.
   void Initialize(const KernelCall& call, Buffers buffers, const Capture& capture, uint64_t run,
-                  cuda::Stream stream);
+                  CUstream stream);
 
   // Waits for no other rank. `stream` may be capturing, on this rank alone.
-  void Launch(const KernelCall& call, Buffers buffers, Capture& capture, cuda::Stream stream);
+  void Launch(const KernelCall& call, Buffers buffers, Capture& capture, CUstream stream);
 
   // Collective. Makes a window of the heap's segment around `address`, if there is one and the
   // group has windows.
-  void RegisterSegment(void* address, cuda::Stream stream);
+  void RegisterSegment(void* address, CUstream stream);
 
   // For a segment that no rank's kernels use any more.
   void ForgetSegment(uint64_t tag);
 
  private:
-  bool TakesDeviceRoute(cuda::Stream stream);
-  void ChooseRoute(cuda::Stream stream);
+  bool TakesDeviceRoute(CUstream stream);
+  void ChooseRoute(CUstream stream);
 
   Device& device_;
   Group& group_;

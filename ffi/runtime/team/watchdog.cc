@@ -14,8 +14,7 @@ constexpr auto kGrace = 5s;
 
 }  // namespace
 
-Watchdog::Watchdog(Device& device, FaultMessage& message,
-                   std::function<void(cuda::Stream)> end_context)
+Watchdog::Watchdog(Device& device, FaultMessage& message, std::function<void(CUstream)> end_context)
     : device_(device),
       fault_message_(message),
       end_context_(std::move(end_context)),
@@ -23,7 +22,7 @@ Watchdog::Watchdog(Device& device, FaultMessage& message,
       timeout_(Timeout()) {
   // The driver lowers this to the highest there is, whose queue the stuck work does not block.
   constexpr int kUrgent = -100;
-  cuda::Check(driver().create_stream, &side_stream_, cuda::kStreamNonBlocking, kUrgent);
+  cuda::Check(driver().create_stream, &side_stream_, CU_STREAM_NON_BLOCKING, kUrgent);
   heartbeat_ = new (heartbeat_memory_.data()) Heartbeat{};
   thread_ = std::jthread([this](std::stop_token stop) { Patrol(stop); });
 }
@@ -34,16 +33,14 @@ Watchdog::~Watchdog() {
   driver().destroy_stream(side_stream_);
 }
 
-void Watchdog::Watch(cuda::Stream stream, unsigned call, const std::function<void()>& enqueue) {
-  auto write = [&](volatile uint64_t& word, uint64_t value) {
-    cuda::Check(driver().write_value, stream, const_cast<uint64_t*>(&word), value, 0);
-  };
+void Watchdog::Watch(CUstream stream, unsigned call, const std::function<void()>& enqueue) {
   auto finish = [&] {
     enqueuing_ = false;
-    write(heartbeat_->running, 0);
+    cuda::Write(&heartbeat_->running, 0, stream);
   };
-  write(heartbeat_->started, 1);
-  write(heartbeat_->running, uint64_t(call) << FaultMessage::kCallShift | FaultMessage::kLateRank);
+  cuda::Write(&heartbeat_->started, 1, stream);
+  cuda::Write(&heartbeat_->running,
+              uint64_t(call) << FaultMessage::kCallShift | FaultMessage::kLateRank, stream);
   enqueuing_ = true;
   try {
     enqueue();

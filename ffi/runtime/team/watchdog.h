@@ -14,7 +14,7 @@ class Watchdog {
  public:
   // `end_context` launches a kernel that fails, which ends everything on the device.
   Watchdog(Device& device, detail::FaultMessage& message,
-           std::function<void(cuda::Stream)> end_context);
+           std::function<void(CUstream)> end_context);
   ~Watchdog();
 
   void set_timeout(Seconds timeout) { timeout_ = timeout; }
@@ -22,7 +22,7 @@ class Watchdog {
   // If the work that `enqueue` puts on `stream` runs for longer than the timeout, this reports that
   // for `call` and ends the context. If another thread's driver call blocks that launch too, the
   // only way out is to end the process.
-  void Watch(cuda::Stream stream, unsigned call, const std::function<void()>& enqueue);
+  void Watch(CUstream stream, unsigned call, const std::function<void()>& enqueue);
 
  private:
   void Patrol(std::stop_token stop);
@@ -30,9 +30,9 @@ class Watchdog {
 
   Device& device_;
   detail::FaultMessage& fault_message_;
-  const std::function<void(cuda::Stream)> end_context_;
+  const std::function<void(CUstream)> end_context_;
   Memory heartbeat_memory_;
-  cuda::Stream side_stream_;
+  CUstream side_stream_;
   // In host memory that the device writes.
   struct Heartbeat {
     volatile uint64_t running;  // The fault to report if it does not end, or 0.
