@@ -1,6 +1,8 @@
 cmake_minimum_required(VERSION 3.26)
 project(jax_ext LANGUAGES CXX)
 
+option(JAX_EXT_TESTS "Build the C++ tests for ctest. They need GoogleTest." OFF)
+
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 
@@ -41,3 +43,22 @@ target_link_libraries(_native PRIVATE ${CMAKE_DL_LIBS} rt)
 
 install(TARGETS _native LIBRARY DESTINATION jax_ext)
 install(DIRECTORY ffi/include ffi/kernels DESTINATION jax_ext)
+
+if(JAX_EXT_TESTS)
+  find_package(GTest REQUIRED)
+  enable_testing()
+  add_compile_options(-Wall -Wextra)
+  file(GLOB_RECURSE TESTED CONFIGURE_DEPENDS ffi/core/*.cc ffi/runtime/*.cc ffi/testing/*.cc)
+  # The fakes take its place, and dlsym finds them among a test's own exports.
+  list(FILTER TESTED EXCLUDE REGEX "/libraries\\.cc$")
+  add_library(fake_runtime OBJECT ${TESTED})
+  target_link_libraries(fake_runtime PUBLIC GTest::gtest_main ${CMAKE_DL_LIBS} rt)
+  file(GLOB TESTS CONFIGURE_DEPENDS ffi/tests/*_test.cc)
+  foreach(source IN LISTS TESTS)
+    cmake_path(GET source STEM test)
+    add_executable(${test} "${source}")
+    set_target_properties(${test} PROPERTIES ENABLE_EXPORTS ON)
+    target_link_libraries(${test} PRIVATE fake_runtime)
+    add_test(NAME ${test} COMMAND ${test})
+  endforeach()
+endif()

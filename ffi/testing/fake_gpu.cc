@@ -1,5 +1,6 @@
 #include "ffi/testing/fake_gpu.h"
 
+#include <gtest/gtest.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -9,7 +10,7 @@
 
 #include "ffi/runtime/base/timeout.h"
 #include "ffi/runtime/cuda/driver.h"
-#include "ffi/testing/check.h"
+#include "ffi/testing/ranks.h"
 
 using namespace jax_ext;
 using fake_gpu::live_objects;
@@ -42,13 +43,13 @@ thread_local int contexts_pushed;
 
 void AddRange(uintptr_t base, size_t size) {
   std::lock_guard lock(mutex);
-  CHECK(ranges.try_emplace(base, Range{size, ++ids}).second);
+  EXPECT_TRUE(ranges.try_emplace(base, Range{size, ++ids}).second);
   ++live_objects;
 }
 
 void RemoveRange(uintptr_t base) {
   std::lock_guard lock(mutex);
-  CHECK(ranges.erase(base));
+  EXPECT_TRUE(ranges.erase(base));
   --live_objects;
 }
 
@@ -73,13 +74,13 @@ Done Give(T* out, std::type_identity_t<T> value) {
 
 template <typename Address>
 Done Allocate(Address* address, size_t size) {
-  CHECK(contexts_pushed);
+  EXPECT_TRUE(contexts_pushed);
   AddRange(uintptr_t(*address = Address(std::malloc(size))), size);
   return kDone;
 }
 
 Done Free(void* address) {
-  CHECK(contexts_pushed);
+  EXPECT_TRUE(contexts_pushed);
   std::lock_guard waits(fake_gpu::busy);
   RemoveRange(uintptr_t(address));
   std::free(address);
@@ -123,7 +124,7 @@ struct ncclComm {
   }
 
   ncclResult_t Start(auto job) {
-    CHECK(!in_progress.valid());
+    EXPECT_FALSE(in_progress.valid());
     if (!world->machine.is_non_blocking) return job();
     in_progress = std::async(std::launch::async, [job] {
       std::this_thread::sleep_for(std::chrono::milliseconds(5));
@@ -163,7 +164,7 @@ CUresult cuFuncGetAttribute(int* value, CUfunction_attribute, CUfunction) {
 }
 CUresult cuFuncSetAttribute(CUfunction, CUfunction_attribute, int) { return kDone; }
 CUresult cuLaunchKernelEx(const CUlaunchConfig*, CUfunction function, void**, void**) {
-  CHECK(FindRange(uintptr_t(function)));
+  EXPECT_TRUE(FindRange(uintptr_t(function)));
   return kDone;
 }
 CUresult cuMemAlloc_v2(CUdeviceptr* address, size_t size) { return Allocate(address, size); }
@@ -235,7 +236,7 @@ ncclResult_t ncclCommWindowRegister(ncclComm_t comm, void*, size_t size, ncclWin
 }
 
 ncclResult_t ncclCommWindowDeregister(ncclComm_t comm, ncclWindow_t window) {
-  CHECK(Fake(window).comm == comm);
+  EXPECT_EQ(Fake(window).comm, comm);
   RemoveRange(comm->Mapping(window, comm->rank));
   comm->windows.erase(uintptr_t(Fake(window).offset));
   return kDone;

@@ -3,8 +3,9 @@
 
 #include "ffi/runtime/base/cleaner.h"
 #include "ffi/runtime/program.h"
-#include "ffi/testing/check.h"
+#include "ffi/testing/fails_with.h"
 #include "ffi/testing/fake_gpu.h"
+#include "ffi/testing/ranks.h"
 
 using namespace jax_ext;
 using namespace std::chrono_literals;
@@ -48,16 +49,18 @@ inline std::unique_ptr<Program> Compile(Runtime::Token runtime, ncclComm_t comm,
   return program;
 }
 
-inline void Run(Program& program, bool capture = false) {
+inline void RunStages(Program& program, bool capture = false) {
   program.Initialize(nullptr);
   fake_gpu::is_capturing = capture;
   program.Execute(nullptr);
 }
 
 inline void CheckAllIsFreed() {
-  CHECK(cleaner::Wait(30s) && fake_gpu::live_objects == 0);
-  CHECK(!counters.runtimes && !counters.modules && !counters.windows && !counters.workspace_bytes);
-  CHECK(!counters.bytes_held && !counters.bytes_in_use);
+  EXPECT_TRUE(cleaner::Wait(30s));
+  EXPECT_EQ(fake_gpu::live_objects, 0);
+  EXPECT_TRUE(!counters.runtimes && !counters.modules && !counters.windows &&
+              !counters.workspace_bytes);
+  EXPECT_TRUE(!counters.bytes_held && !counters.bytes_in_use);
 }
 
 template <typename Body>

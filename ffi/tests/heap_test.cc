@@ -3,7 +3,8 @@
 
 #include <algorithm>
 
-#include "ffi/testing/check.h"
+#include "ffi/testing/fails_with.h"
+#include "ffi/testing/ranks.h"
 
 using namespace jax_ext;
 
@@ -67,10 +68,10 @@ void OnProcesses(Body body) {
     Process process(group, rank);
     body(process, rank);
   });
-  CHECK(counters.bytes_in_use == 0);
+  EXPECT_EQ(counters.bytes_in_use, 0);
 }
 
-void GapsNeverOverlapAndMergeAgain() {
+TEST(FreeList, GapsNeverOverlapAndMergeAgain) {
   constexpr size_t kCapacity = 500;
   std::mt19937 random(0);
   FreeList gaps(kCapacity);
@@ -80,19 +81,19 @@ void GapsNeverOverlapAndMergeAgain() {
     if (size_t size = 1 + random() % 40; round < 20'000 && random() % 2) {
       auto offset = gaps.Take(size);
       std::string gap(size, ' ');
-      CHECK(offset ? bytes.substr(*offset, size) == gap : bytes.find(gap) == bytes.npos);
+      EXPECT_TRUE(offset ? bytes.substr(*offset, size) == gap : bytes.find(gap) == bytes.npos);
       if (offset) taken.emplace_back(*offset, size), bytes.replace(*offset, size, size, 'x');
     } else if (!taken.empty()) {
       std::swap(taken[random() % taken.size()], taken.back());
       auto [offset, length] = taken.back();
       taken.pop_back(), gaps.Give(offset, length), bytes.replace(offset, length, length, ' ');
     }
-    CHECK(gaps.IsUnused() == taken.empty());
+    EXPECT_EQ(gaps.IsUnused(), taken.empty());
   }
 }
 
 // Also if a process frees many at once, on another thread, or starts its heap again.
-void ABlockHasOnePlaceThatNoProcessStillUses() {
+TEST(Heap, ABlockHasOnePlaceThatNoProcessStillUses) {
   using Place = std::pair<uint64_t, size_t>;
   Gatherer<Place> places(kProcesses);
   OnProcesses([&](Process& process, int rank) {
@@ -103,11 +104,11 @@ void ABlockHasOnePlaceThatNoProcessStillUses() {
       const size_t bytes = 1 + script() % (script() % 50 ? 100'000 : 20 * kMiB);
       auto block = process.Allocate(bytes);
       const auto [tag, offset] = process.Place(*block);
-      CHECK(offset % kAlignment == 0);
-      CHECK(std::ranges::count(places(rank, {tag, offset}), Place(tag, offset)) == kProcesses);
+      EXPECT_EQ(offset % kAlignment, 0);
+      EXPECT_EQ(std::ranges::count(places(rank, {tag, offset}), Place(tag, offset)), kProcesses);
       for (const auto& [place, held] : kept) {
-        CHECK(place.first != tag || place.second >= offset + bytes ||
-              place.second + held.first <= offset);
+        EXPECT_TRUE(place.first != tag || place.second >= offset + bytes ||
+                    place.second + held.first <= offset);
       }
       block->address(0)[bytes - 1] = {};
       if (whims() % 3) kept[{tag, offset}] = {bytes, std::move(block)};
@@ -117,66 +118,58 @@ void ABlockHasOnePlaceThatNoProcessStillUses() {
   });
 }
 
-void RoundsLeaveItFlat() {
+TEST(Heap, RoundsLeaveItFlat) {
   OnProcesses([](Process& process, int rank) {
     std::deque<std::unique_ptr<Heap::Block>> late;
     for (int round = 0; round < 10'000; ++round) {
       late.push_back(process.Allocate(100'000));
-      CHECK(late.back()->in_new_segment == (round == 0));
+      EXPECT_EQ(late.back()->in_new_segment, (round == 0));
       if (round % (1 + 50 * rank) == 0) late.clear();
     }
-    CHECK(process.bytes_held == Heap::kLeastGrowth);
+    EXPECT_EQ(process.bytes_held, Heap::kLeastGrowth);
   });
 }
 
-void AllHearOfADifferentRequest() {
+TEST(Heap, AllHearOfADifferentRequest) {
   OnProcesses([](Process& process, int rank) {
-    CHECK(FailsWith("(8 and 9 bytes", [&] { process.Allocate(8 + (rank == 2)); }));
-    CHECK(FailsWith("different sizes, shapes", [&] { process.Allocate(8, rank == 1); }));
-    CHECK(process.Allocate(8));
+    EXPECT_TRUE(FailsWith("(8 and 9 bytes", [&] { process.Allocate(8 + (rank == 2)); }));
+    EXPECT_TRUE(FailsWith("different sizes, shapes", [&] { process.Allocate(8, rank == 1); }));
+    EXPECT_TRUE(process.Allocate(8));
   });
 }
 
-void AllHearThatOneIsFull() {
+TEST(Heap, AllHearThatOneIsFull) {
   OnProcesses([](Process& process, int rank) {
     if (rank == 1) process.room = 50 * kMiB;
     auto first = process.Allocate(40 * kMiB);
-    CHECK(FailsWith("1 of 3 processes have no room", [&] { process.Allocate(46 * kMiB); }));
-    CHECK(process.bytes_held == 40 * kMiB);
+    EXPECT_TRUE(FailsWith("1 of 3 processes have no room", [&] { process.Allocate(46 * kMiB); }));
+    EXPECT_EQ(process.bytes_held, 40 * kMiB);
     // There is room for what is asked, though not for the usual growth.
     process.Allocate(9 * kMiB);
-    CHECK(process.bytes_held == 50 * kMiB);
+    EXPECT_EQ(process.bytes_held, 50 * kMiB);
     first.reset();
-    CHECK(process.Allocate(46 * kMiB) && process.bytes_held == 46 * kMiB);
+    EXPECT_TRUE(process.Allocate(46 * kMiB));
+    EXPECT_EQ(process.bytes_held, 46 * kMiB);
   });
 }
 
-void AllStayInStepWhenOneFails() {
+TEST(Heap, AllStayInStepWhenOneFails) {
   Gatherer<std::pair<uint64_t, size_t>> places(kProcesses);
   OnProcesses([&](Process& process, int rank) {
     auto check_next = [&] {
       auto place = process.Place(*process.Allocate(8));
-      CHECK(std::ranges::count(places(rank, place), place) == kProcesses);
+      EXPECT_EQ(std::ranges::count(places(rank, place), place), kProcesses);
     };
     process.is_broken = rank == 1;
-    CHECK(FailsWith(rank == 1 ? "has failed" : "1 of 3", [&] { process.Allocate(8); }));
+    EXPECT_TRUE(FailsWith(rank == 1 ? "has failed" : "1 of 3", [&] { process.Allocate(8); }));
     process.is_broken = false;
     check_next();
     for (Heap::Phase phase : {Heap::kReady, Heap::kFailed}) {
       auto other = [&] { rank == 1 ? process.Rendezvous(phase) : void(process.Allocate(8)); };
-      CHECK(FailsWith("call again in all", other));
+      EXPECT_TRUE(FailsWith("call again in all", other));
       check_next();
     }
   });
 }
 
 }  // namespace
-
-int main() {
-  GapsNeverOverlapAndMergeAgain();
-  ABlockHasOnePlaceThatNoProcessStillUses();
-  RoundsLeaveItFlat();
-  AllHearOfADifferentRequest();
-  AllHearThatOneIsFull();
-  AllStayInStepWhenOneFails();
-}

@@ -4,7 +4,8 @@
 
 #include <barrier>
 
-#include "ffi/testing/check.h"
+#include "ffi/testing/fails_with.h"
+#include "ffi/testing/ranks.h"
 
 using namespace jax_ext;
 using namespace std::chrono_literals;
@@ -25,57 +26,54 @@ void WithExchange(int size, Body body) {
   OnRanks(size, [&](int rank) {
     HostExchange exchange(kName, rank, size);
     opened.arrive_and_wait();
-    CHECK(exchange.Seal());
+    EXPECT_TRUE(exchange.Seal());
     body(exchange, rank);
   });
-  CHECK(access(("/dev/shm" + kName).c_str(), F_OK) != 0);
+  EXPECT_NE(access(("/dev/shm" + kName).c_str(), F_OK), 0);
 }
 
-void EveryRoundGathersEveryRank() {
+TEST(HostExchange, EveryRoundGathersEveryRank) {
   for (int size : {1, 2, 3, 8}) {
     WithExchange(size, [&](HostExchange& exchange, int rank) {
       for (uint64_t round = 0; round < 2000; ++round) {
         if (round % 97 == uint64_t(rank)) std::this_thread::sleep_for(200us);
         auto messages = exchange.AllGather(Message{round, rank, round * 8 + rank}, 30s);
         for (int peer = 0; peer < size; ++peer) {
-          CHECK(messages[peer].window == peer && messages[peer].offset == round * 8 + peer);
+          EXPECT_EQ(messages[peer].window, peer);
+          EXPECT_EQ(messages[peer].offset, round * 8 + peer);
         }
       }
     });
   }
 }
 
-void ALateRankFailsOnBothSides() {
+TEST(HostExchange, ALateRankFailsOnBothSides) {
   std::barrier gave_up(2);
   WithExchange(2, [&](HostExchange& exchange, int rank) {
-    if (rank == 0) CHECK(FailsWith("rank 1 of", [&] { exchange.AllGather(Message{}, 10ms); }));
+    if (rank == 0) {
+      EXPECT_TRUE(FailsWith("rank 1 of", [&] { exchange.AllGather(Message{}, 10ms); }));
+    }
     gave_up.arrive_and_wait();
-    CHECK(FailsWith("rank 0 of the group gave up", [&] { exchange.AllGather(Message{}, 30s); }));
+    EXPECT_TRUE(
+        FailsWith("rank 0 of the group gave up", [&] { exchange.AllGather(Message{}, 30s); }));
   });
 }
 
-void AbandoningWakesTheOthers() {
+TEST(HostExchange, AbandoningWakesTheOthers) {
   WithExchange(3, [](HostExchange& exchange, int rank) {
     if (rank == 2) return exchange.Abandon();
-    CHECK(FailsWith("rank 2 of the group gave up", [&] { exchange.AllGather(Message{}, 30s); }));
+    EXPECT_TRUE(
+        FailsWith("rank 2 of the group gave up", [&] { exchange.AllGather(Message{}, 30s); }));
   });
 }
 
-void DifferentCallsFail() {
+TEST(HostExchange, DifferentCallsFail) {
   WithExchange(2, [](HostExchange& exchange, int rank) {
-    CHECK(FailsWith("different collective",
-                    [&] { exchange.AllGather(Message{uint64_t(rank), 0, 0}, 30s); }));
+    EXPECT_TRUE(FailsWith("different collective",
+                          [&] { exchange.AllGather(Message{uint64_t(rank), 0, 0}, 30s); }));
   });
 }
 
-void SealNoticesAMissingRank() { CHECK(!HostExchange(kName, 0, 2).Seal()); }
+TEST(HostExchange, SealNoticesAMissingRank) { EXPECT_FALSE(HostExchange(kName, 0, 2).Seal()); }
 
 }  // namespace
-
-int main() {
-  EveryRoundGathersEveryRank();
-  ALateRankFailsOnBothSides();
-  AbandoningWakesTheOthers();
-  DifferentCallsFail();
-  SealNoticesAMissingRank();
-}

@@ -6,11 +6,11 @@
 
 namespace {
 
-void ThreadsShareOneRuntime() {
+TEST(Lifetime, ThreadsShareOneRuntime) {
   OnRanks(4, [](int) {
     for (int round = 0; round < 300; ++round) {
       Runtime::Token token = Runtime::Acquire();
-      CHECK(token == Runtime::Acquire());
+      EXPECT_EQ(token, Runtime::Acquire());
       Compile(token, nullptr, false);
       if (round % 8 == 0) std::this_thread::sleep_for(100us), token.reset();
     }
@@ -18,22 +18,23 @@ void ThreadsShareOneRuntime() {
   CheckAllIsFreed();
 }
 
-void NoReleaseWaitsForTheGpu() {
+TEST(Lifetime, NoReleaseWaitsForTheGpu) {
   auto program = Compile(Runtime::Acquire(), nullptr, false);
-  Run(*program);
+  RunStages(*program);
   {
     std::lock_guard gpu_waits_for_a_peer(fake_gpu::busy);
     program.reset();
-    CHECK(!cleaner::Wait(20ms) && counters.modules == 1);
+    EXPECT_FALSE(cleaner::Wait(20ms));
+    EXPECT_EQ(counters.modules, 1);
     program = Compile(Runtime::Acquire(), nullptr, false);
-    CHECK(counters.runtimes == 2);
+    EXPECT_EQ(counters.runtimes, 2);
   }
-  Run(*program);
+  RunStages(*program);
   program.reset();
   CheckAllIsFreed();
 }
 
-void RanksStopAndStartAlone() {
+TEST(Lifetime, RanksStopAndStartAlone) {
   Gatherer<Heap::Message> messages(kRanks);
   int64_t launches = counters.device_calls;
   OnCommunicators([&](Runtime::Source& process, ncclComm_t comm, int rank) {
@@ -49,36 +50,36 @@ void RanksStopAndStartAlone() {
       Step& step = kept.emplace_back(Step{process.Acquire()});
       step.block = step.runtime->GetHeap(0, {0}).Allocate(script() % (24 << 20), 0, all_gather);
       step.program = Compile(step.runtime, comm, script() % 2, step.block->address(0));
-      Run(*step.program);
+      RunStages(*step.program);
       if (whims() % 2) kept.pop_front();
       if (whims() % 6 == 0) std::jthread([&] { kept.clear(); });
     }
   });
-  CHECK(counters.device_calls == launches + 200 * kRanks);
+  EXPECT_EQ(counters.device_calls, launches + 200 * kRanks);
 }
 
-void AnArrayOutsideTheHeapIsRefusedByAll() {
+TEST(Lifetime, AnArrayOutsideTheHeapIsRefusedByAll) {
   OnCommunicators([&](Runtime::Source& process, ncclComm_t comm, int) {
     int elsewhere;
     auto program = Compile(process.Acquire(), comm, false, &elsewhere);
-    CHECK(FailsWith("not in the symmetric heap", [&] { Run(*program); }));
-    Run(*Compile(process.Acquire(), comm, false));
+    EXPECT_TRUE(FailsWith("not in the symmetric heap", [&] { RunStages(*program); }));
+    RunStages(*Compile(process.Acquire(), comm, false));
   });
 }
 
-void AllHearThatOneHasNoRoomToStartAgain() {
+TEST(Lifetime, AllHearThatOneHasNoRoomToStartAgain) {
   OnCommunicators([&](Runtime::Source& process, ncclComm_t comm, int rank) {
-    Run(*Compile(process.Acquire(), comm, false));
+    RunStages(*Compile(process.Acquire(), comm, false));
     auto program = Compile(process.Acquire(), comm, false);
     fake_gpu::is_full = rank == 1;
-    CHECK(FailsWith("no room for its workspace", [&] { Run(*program); }));
+    EXPECT_TRUE(FailsWith("no room for its workspace", [&] { RunStages(*program); }));
     fake_gpu::is_full = false;
-    Run(*program);
+    RunStages(*program);
   });
 }
 
 // When a heap has started again, ranks drop its old segments at different times.
-void WindowsKeepOnePlaceOnAllRanks() {
+TEST(Lifetime, WindowsKeepOnePlaceOnAllRanks) {
   Gatherer<Heap::Message> messages(kRanks);
   Gatherer<std::vector<uintptr_t>> offsets(kRanks);
   OnCommunicators([&](Runtime::Source& process, ncclComm_t comm, int rank) {
@@ -88,36 +89,40 @@ void WindowsKeepOnePlaceOnAllRanks() {
         message.is_new = message.phase == Heap::kRequest;
         return messages(rank, message);
       });
-      Run(*Compile(runtime, comm, false, block->address(0)));
+      RunStages(*Compile(runtime, comm, false, block->address(0)));
       return block;
     };
     auto old = use_new_segment();
     if (rank == 1) old.reset();
     auto block = use_new_segment();
     auto mine = fake_gpu::WindowOffsets(comm);
-    CHECK(std::ranges::count(offsets(rank, mine), mine) == kRanks);
+    EXPECT_EQ(std::ranges::count(offsets(rank, mine), mine), kRanks);
   });
 }
 
+using Graph = testing::TestWithParam<bool>;
+INSTANTIATE_TEST_SUITE_P(TakesDeviceComm, Graph, testing::Bool());
+
 // A graph holds the workspace's address, which comes back, and the device communicator, which need
 // not.
-void AGraphOutlivesAPeersRuntime(bool takes_device_comm) {
+TEST_P(Graph, OutlivesAPeersRuntime) {
+  const bool takes_device_comm = GetParam();
   OnCommunicators([&](Runtime::Source& process, ncclComm_t comm, int rank) {
     auto program = Compile(process.Acquire(), comm, takes_device_comm);
-    Run(*program, true);
+    RunStages(*program, true);
     if (rank == 1) {
       program.reset();
       program = Compile(process.Acquire(), comm, takes_device_comm);
     }
     if (takes_device_comm) {
-      CHECK(FailsWith("jax.clear_caches() in all", [&] { Run(*program); }));
+      EXPECT_TRUE(FailsWith("jax.clear_caches() in all", [&] { RunStages(*program); }));
       program = Compile(process.Acquire(), comm, true);
     }
-    Run(*program);
+    RunStages(*program);
   });
 }
 
-void XlaReplacesItsCommunicator() {
+TEST(Lifetime, XlaReplacesItsCommunicator) {
   auto replaced = fake_gpu::NewCommunicators(kRanks);
   OnCommunicators([&](Runtime::Source& process, ncclComm_t comm, int rank) {
     CallSite site(process.Acquire(), Collective(true, false));
@@ -131,12 +136,12 @@ void XlaReplacesItsCommunicator() {
     fake_gpu::is_capturing = true;
     initialize(replaced[rank]).Launch(site.kernel, {}, site.CaptureOn(device), nullptr);
     fake_gpu::Destroy(replaced[rank]);
-    CHECK(FailsWith("has since been replaced", [&] { initialize(comm); }));
-    Run(*Compile(site.runtime, comm, true));
+    EXPECT_TRUE(FailsWith("has since been replaced", [&] { initialize(comm); }));
+    RunStages(*Compile(site.runtime, comm, true));
   });
 }
 
-void AKernelThatGivesUpIsAnswered() {
+TEST(Lifetime, AKernelThatGivesUpIsAnswered) {
   using detail::FaultMessage;
   Device device(0);
   FaultMessage *healthy = device.faults().NewMessage(), *failing = device.faults().NewMessage(2);
@@ -144,33 +149,13 @@ void AKernelThatGivesUpIsAnswered() {
   std::atomic_ref(failing->fault) =
       7ull << FaultMessage::kCallShift | 2 << FaultMessage::kPeerShift | FaultMessage::kLateRank;
   for (int waits = 0; !std::atomic_ref(failing->printed); ++waits) {
-    CHECK(waits < 3000);
+    ASSERT_LT(waits, 3000);
     std::this_thread::sleep_for(10ms);
   }
-  CHECK(!healthy->printed && Faults().size() == 1);
-  CHECK(
+  EXPECT_FALSE(healthy->printed);
+  ASSERT_EQ(Faults().size(), 1);
+  EXPECT_TRUE(
       Faults()[0].starts_with("jax_ext kernel 'planted' on rank 2, GPU 0: rank 1 did not arrive"));
 }
 
-void NothingRunsAfterTheStop() {
-  bool ran = false;
-  cleaner::Stop();
-  cleaner::Post([&] { ran = true; });
-  CHECK(cleaner::Wait(1s) && !ran);
-}
-
 }  // namespace
-
-int main() {
-  ThreadsShareOneRuntime();
-  NoReleaseWaitsForTheGpu();
-  RanksStopAndStartAlone();
-  AnArrayOutsideTheHeapIsRefusedByAll();
-  AllHearThatOneHasNoRoomToStartAgain();
-  WindowsKeepOnePlaceOnAllRanks();
-  AGraphOutlivesAPeersRuntime(false);
-  AGraphOutlivesAPeersRuntime(true);
-  XlaReplacesItsCommunicator();
-  AKernelThatGivesUpIsAnswered();
-  NothingRunsAfterTheStop();
-}

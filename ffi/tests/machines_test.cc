@@ -15,7 +15,7 @@ StoredAttributes With(StoredAttributes attributes, const char* name, auto value)
 void RunOne(Runtime::Token runtime, ncclComm_t comm, const StoredAttributes& call, int gpu = 0) {
   Program program(std::move(runtime), gpu, comm);
   program.Append(call, {nullptr});
-  Run(program);
+  RunStages(program);
 }
 
 // One call for each of these buffers of XLA's.
@@ -24,23 +24,23 @@ void RunOnBuffers(Runtime::Token runtime, ncclComm_t comm, const std::vector<voi
   for (void* buffer : buffers) {
     program.Append(With(Collective(false, true), "symmetric", Words{}), {buffer});
   }
-  Run(program);
+  RunStages(program);
 }
 
-void NonBlockingCommunicatorsAreAwaited() {
+TEST(Machines, NonBlockingCommunicatorsAreAwaited) {
   OnCommunicators(
       [&](Runtime::Source& process, ncclComm_t comm, int) {
         Runtime::Token runtime = process.Acquire();
         void* buffer = fake_gpu::NewAllocation(kGiB);
         RunOne(runtime, comm, Collective(true, false));
         RunOnBuffers(runtime, comm, {buffer});
-        CHECK(fake_gpu::WindowOffsets(comm).size() == 3);
+        EXPECT_EQ(fake_gpu::WindowOffsets(comm).size(), 3);
         fake_gpu::DeleteAllocation(buffer);
       },
       {.is_non_blocking = true});
 }
 
-void ASegmentIsFreedOnOneRankWithinARun() {
+TEST(Machines, ASegmentIsFreedOnOneRankWithinARun) {
   Gatherer<Heap::Message> messages(kRanks);
   Gatherer<std::vector<uintptr_t>> offsets(kRanks);
   OnCommunicators([&](Runtime::Source& process, ncclComm_t comm, int rank) {
@@ -64,11 +64,12 @@ void ASegmentIsFreedOnOneRankWithinARun() {
     if (rank == 1) old.reset(), cleaner::Wait(30s);
     initialize(*second, run);
     auto mine = fake_gpu::WindowOffsets(comm);
-    CHECK(mine.size() == 3 && std::ranges::count(offsets(rank, mine), mine) == kRanks);
+    EXPECT_EQ(mine.size(), 3);
+    EXPECT_EQ(std::ranges::count(offsets(rank, mine), mine), kRanks);
   });
 }
 
-void LargeWindowsMakeRoomForEachOther() {
+TEST(Machines, LargeWindowsMakeRoomForEachOther) {
   OnCommunicators([&](Runtime::Source& process, ncclComm_t comm, int rank) {
     Runtime::Token runtime = process.Acquire();
     std::vector<void*> large;
@@ -78,14 +79,14 @@ void LargeWindowsMakeRoomForEachOther() {
     for (void* buffer : large) RunOnBuffers(runtime, comm, {buffer});
     // The last has no room until the space is cleared, and the others must come back.
     RunOnBuffers(runtime, comm, {large[6], large[0], large[5], large[1]});
-    CHECK(fake_gpu::WindowOffsets(comm).size() == 5);
-    CHECK(FailsWith("NCCL_WIN_STRIDE", [&] { RunOnBuffers(runtime, comm, large); }));
+    EXPECT_EQ(fake_gpu::WindowOffsets(comm).size(), 5);
+    EXPECT_TRUE(FailsWith("NCCL_WIN_STRIDE", [&] { RunOnBuffers(runtime, comm, large); }));
     RunOnBuffers(runtime, comm, {large[6]});
     for (void* buffer : large) fake_gpu::DeleteAllocation(buffer);
   });
 }
 
-void APoolIsNotRegisteredTwice() {
+TEST(Machines, APoolIsNotRegisteredTwice) {
   OnCommunicators([&](Runtime::Source& process, ncclComm_t comm, int rank) {
     void *pool = fake_gpu::NewAllocation(60 * kGiB), *other = fake_gpu::NewAllocation(kGiB);
     RunOnBuffers(process.Acquire(), comm, {pool, rank ? static_cast<char*>(pool) + 256 : other});
@@ -93,43 +94,37 @@ void APoolIsNotRegisteredTwice() {
   });
 }
 
-void OnlyItsUsersAskForMultimem() {
+TEST(Machines, OnlyItsUsersAskForMultimem) {
   Gatherer<int> requests(kRanks);
   OnCommunicators(
       [&](Runtime::Source& process, ncclComm_t comm, int rank) {
         Runtime::Token runtime = process.Acquire();
         const StoredAttributes plain = Collective(true, false);
         RunOne(runtime, comm, plain);
-        CHECK(std::ranges::max(requests(rank, fake_gpu::multimem_requests)) == 0);
+        EXPECT_EQ(std::ranges::max(requests(rank, fake_gpu::multimem_requests)), 0);
         for (auto user : {With(plain, "multimem", 1), With(plain, "format", 1)}) {
-          CHECK(FailsWith("NCCL_NVLS_ENABLE=0", [&] { RunOne(runtime, comm, user); }));
+          EXPECT_TRUE(FailsWith("NCCL_NVLS_ENABLE=0", [&] { RunOne(runtime, comm, user); }));
         }
         RunOne(runtime, comm, plain);
       },
       {.has_multimem = true, .refuses_multimem = true});
 }
 
-void AtomicsNeedALinkThatCarriesThem(bool carries) {
+using Atomics = testing::TestWithParam<bool>;
+INSTANTIATE_TEST_SUITE_P(LinkCarriesThem, Atomics, testing::Bool());
+
+TEST_P(Atomics, NeedALinkThatCarriesThem) {
+  const bool carries = GetParam();
   fake_gpu::has_peer_atomics = carries;
   OnCommunicators([&](Runtime::Source& process, ncclComm_t comm, int rank) {
     Runtime::Token runtime = process.Acquire();
     const StoredAttributes plain = Collective(false, false);
     for (auto user : {With(plain, "peer_atomics", 1),
                       With(With(plain, "format", 1), "symbol", "jax_ext_all_gather_matmul")}) {
-      CHECK(FailsWith("atomics", [&] { RunOne(runtime, comm, user, rank); }) != carries);
+      EXPECT_NE(bool(FailsWith("atomics", [&] { RunOne(runtime, comm, user, rank); })), carries);
     }
     RunOne(runtime, comm, plain, rank);
   });
 }
 
 }  // namespace
-
-int main() {
-  NonBlockingCommunicatorsAreAwaited();
-  ASegmentIsFreedOnOneRankWithinARun();
-  LargeWindowsMakeRoomForEachOther();
-  APoolIsNotRegisteredTwice();
-  OnlyItsUsersAskForMultimem();
-  AtomicsNeedALinkThatCarriesThem(true);
-  AtomicsNeedALinkThatCarriesThem(false);
-}

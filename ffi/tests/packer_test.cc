@@ -3,7 +3,7 @@
 #include <cstring>
 
 #include "ffi/runtime/cuda/device.h"
-#include "ffi/testing/check.h"
+#include "ffi/testing/fails_with.h"
 #include "ffi/testing/fake_gpu.h"
 
 using namespace jax_ext;
@@ -16,7 +16,7 @@ alignas(64) std::byte memory[256];
 void* const kBuffers[] = {memory, memory + 64, memory + 64};
 
 void EncodeAddress(const TensorMapFields&, void* address, void* descriptor) {
-  CHECK(reinterpret_cast<uintptr_t>(descriptor) % 64 == 0);
+  EXPECT_EQ(reinterpret_cast<uintptr_t>(descriptor) % 64, 0);
   std::memcpy(descriptor, &address, sizeof address);
 }
 
@@ -43,31 +43,35 @@ T As(const void* bytes) {
 
 Words Vector(int64_t offset) { return {2, 1, offset, 0, 1, 0, 0, 0, 0, 64, 16, 1}; }
 
-void AddressesStayRightAsTheStorageGrows() {
+TEST(Packer, AddressesStayRightAsTheStorageGrows) {
   Words words = {1, 1, 42, 1, 1000};
   words.resize(words.size() + 125, -1);
   for (int64_t word : Vector(16)) words.push_back(word);
   words.insert(words.end(), {0, 2});
   PackedParameters packed = Pack(words);
   auto addresses = packed.Addresses();
-  CHECK(addresses.size() == 4 && packed[1].size() == 1000 && packed[2].size() == 128);
-  CHECK(As<char>(addresses[0]) == 42);
-  CHECK(packed[1].back() == std::byte{0xff});
-  CHECK(As<void*>(addresses[2]) == memory + 80);
-  CHECK(As<void*>(addresses[3]) == memory + 64);
+  EXPECT_EQ(addresses.size(), 4);
+  EXPECT_EQ(packed[1].size(), 1000);
+  EXPECT_EQ(packed[2].size(), 128);
+  EXPECT_EQ(As<char>(addresses[0]), 42);
+  EXPECT_EQ(packed[1].back(), std::byte{0xff});
+  EXPECT_EQ(As<void*>(addresses[2]), memory + 80);
+  EXPECT_EQ(As<void*>(addresses[3]), memory + 64);
 }
 
-void CollectiveParametersGoInAnyPosition() {
+TEST(Packer, CollectiveParametersGoInAnyPosition) {
   FakePeers peers;
   Words words = {4, 2, 0, 0, 3, sizeof(TeamHeader), 4, 0};
   for (int64_t word : Vector(16)) words.push_back(word);
   words[8] = 5;
   PackedParameters packed = Pack(words, &peers);
-  CHECK(As<void*>(packed[0].data()) == memory + 64 + 1);
-  CHECK(packed[2].size() == 48 && As<TeamHeader>(packed[2].data()).timeout_ns == 99);
-  CHECK(As<void*>(packed[3].data()) == memory + 1);
-  CHECK(As<void*>(packed[4].data()) == memory + 64 + 16 + 2);
-  CHECK(FailsWith("ncclDevComm is larger", [&] { Pack({3, 4 * sizeof(TeamHeader) + 1}, &peers); }));
+  EXPECT_EQ(As<void*>(packed[0].data()), memory + 64 + 1);
+  EXPECT_EQ(packed[2].size(), 48);
+  EXPECT_EQ(As<TeamHeader>(packed[2].data()).timeout_ns, 99);
+  EXPECT_EQ(As<void*>(packed[3].data()), memory + 1);
+  EXPECT_EQ(As<void*>(packed[4].data()), memory + 64 + 16 + 2);
+  EXPECT_TRUE(
+      FailsWith("ncclDevComm is larger", [&] { Pack({3, 4 * sizeof(TeamHeader) + 1}, &peers); }));
 }
 
 Words Images(int64_t tag) {
@@ -81,9 +85,10 @@ TensorMapFields SharedFields(const Words& words) {
   return std::get<SharedTensorMapParameter>(DecodeParameters(words, 2).at(0)).map.fields;
 }
 
-void Im2colMapReachesTheDriver() {
+TEST(Packer, Im2colMapReachesTheDriver) {
   PackedParameters packed(DecodeParameters(Images(6), 2), kBuffers, EncodeWithDriver, nullptr);
-  CHECK(packed.count() == 1 && As<void*>(packed[0].data()) == memory + 80);
+  EXPECT_EQ(packed.count(), 1);
+  EXPECT_EQ(As<void*>(packed[0].data()), memory + 80);
   TensorMapFields want{.data_type = 9,
                        .rank = 4,
                        .interleave = 0,
@@ -95,29 +100,22 @@ void Im2colMapReachesTheDriver() {
                        .box = {16, 100},
                        .element_strides = {1, 3, 2, 1},
                        .im2col = Corners{.lower = {-1, -2}, .upper = {3, -4}}};
-  CHECK(fake_gpu::encoded == want);
-  CHECK(SharedFields(Images(7)) == want);
+  EXPECT_EQ(fake_gpu::encoded, want);
+  EXPECT_EQ(SharedFields(Images(7)), want);
   // The fields are the key of a shared map's table.
   want.im2col->upper[1] += 1;
-  CHECK(SharedFields(Images(7)) < want);
+  EXPECT_LT(SharedFields(Images(7)), want);
 }
 
-void BadListsAreRefused() {
-  CHECK(FailsWith("multiple of 16", [] { Pack(Vector(8)); }));
-  CHECK(FailsWith("unknown tag 9", [] { Pack({9}); }));
-  CHECK(FailsWith("buffer index -1", [] { Pack({0, -1}); }));
-  CHECK(FailsWith("rank 6", [] { Pack({2, 0, 0, 0, 6}); }));
-  CHECK(FailsWith("rank 2", [] { Pack({6, 0, 0, 0, 2}); }));
+TEST(Packer, BadListsAreRefused) {
+  EXPECT_TRUE(FailsWith("multiple of 16", [] { Pack(Vector(8)); }));
+  EXPECT_TRUE(FailsWith("unknown tag 9", [] { Pack({9}); }));
+  EXPECT_TRUE(FailsWith("buffer index -1", [] { Pack({0, -1}); }));
+  EXPECT_TRUE(FailsWith("rank 6", [] { Pack({2, 0, 0, 0, 6}); }));
+  EXPECT_TRUE(FailsWith("rank 2", [] { Pack({6, 0, 0, 0, 2}); }));
   for (Words cut : {Vector(0), Images(6), Images(7)}) {
-    while (cut.pop_back(), !cut.empty()) CHECK(FailsWith("ends early", [&] { Pack(cut); }));
+    while (cut.pop_back(), !cut.empty()) EXPECT_TRUE(FailsWith("ends early", [&] { Pack(cut); }));
   }
 }
 
 }  // namespace
-
-int main() {
-  AddressesStayRightAsTheStorageGrows();
-  CollectiveParametersGoInAnyPosition();
-  Im2colMapReachesTheDriver();
-  BadListsAreRefused();
-}

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <deque>
 
-#include "ffi/testing/check.h"
+#include "ffi/testing/fails_with.h"
 
 using namespace jax_ext;
 
@@ -23,35 +23,35 @@ std::vector<uint64_t> Content(uint64_t last) {
   return words;
 }
 
-void ATableKeepsItsAddressAndFollowsItsContent() {
+TEST(PeerTables, ATableKeepsItsAddressAndFollowsItsContent) {
+  writes = 0;
   PeerTables tables(kBackend);
   char buffer;
   PeerTables::Key key{&buffer, {}}, map{&buffer, TensorMapFields{}};
-  CHECK(FailsWith("moved a shared buffer", [&] { tables.Find(key); }));
-  CHECK(tables.Update(key, Content(1), 1));
+  EXPECT_TRUE(FailsWith("moved a shared buffer", [&] { tables.Find(key); }));
+  EXPECT_TRUE(tables.Update(key, Content(1), 1));
   auto* table = static_cast<const uint64_t*>(tables.Find(key));
-  CHECK(std::ranges::equal(std::span(table, 25), Content(1)));
-  CHECK(!tables.Update(key, Content(1), 1) && !tables.Update(key, Content(1), 2));
-  CHECK(tables.Update(key, Content(2), 3) && tables.Find(key) == table);
-  CHECK(table[24] == 2 && writes == 26);
-  CHECK(tables.Update(map, Content(3), 3) && tables.Find(map) == table + 32);
+  EXPECT_TRUE(std::ranges::equal(std::span(table, 25), Content(1)));
+  EXPECT_TRUE(!tables.Update(key, Content(1), 1) && !tables.Update(key, Content(1), 2));
+  EXPECT_TRUE(tables.Update(key, Content(2), 3));
+  EXPECT_EQ(tables.Find(key), table);
+  EXPECT_EQ(table[24], 2);
+  EXPECT_EQ(writes, 26);
+  EXPECT_TRUE(tables.Update(map, Content(3), 3));
+  EXPECT_EQ(tables.Find(map), table + 32);
   // An earlier call of this run needs what the table holds.
-  CHECK(FailsWith("same compiled program", [&] { tables.Update(key, Content(4), 3); }));
+  EXPECT_TRUE(FailsWith("same compiled program", [&] { tables.Update(key, Content(4), 3); }));
 }
 
-void TablesFillOneChunkAfterAnother() {
+TEST(PeerTables, TablesFillOneChunkAfterAnother) {
   chunks.clear();
   PeerTables tables(kBackend);
   std::vector<char> buffers(PeerTables::kChunkBytes / 256 + 1);
   for (int run = 1; run <= 3; ++run) {
     for (char& buffer : buffers) tables.Update({&buffer, {}}, Content(run), run);
   }
-  CHECK(chunks.size() == 2 && tables.Find({&buffers.back(), {}}) == chunks[1].data());
+  EXPECT_EQ(chunks.size(), 2);
+  EXPECT_EQ(tables.Find({&buffers.back(), {}}), chunks[1].data());
 }
 
 }  // namespace
-
-int main() {
-  ATableKeepsItsAddressAndFollowsItsContent();
-  TablesFillOneChunkAfterAnother();
-}

@@ -1,3 +1,6 @@
+// The tile schedules of ffi/include/jax_ext/gemm/scheduler.
+#include <gtest/gtest.h>
+
 #include <random>
 #include <set>
 #include <tuple>
@@ -5,13 +8,12 @@
 
 #include "ffi/include/jax_ext/gemm/scheduler/groups.h"
 #include "ffi/include/jax_ext/gemm/scheduler/raster.h"
-#include "ffi/testing/check.h"
 
 using namespace jax_ext::gemm;
 
 namespace {
 
-void EveryTileComesOnce() {
+TEST(Schedule, EveryTileComesOnce) {
   std::mt19937 random(0);
   auto up_to = [&](int most) { return int(random() % most) + 1; };
   for (int trial = 0; trial < 500; ++trial) {
@@ -20,14 +22,14 @@ void EveryTileComesOnce() {
     std::set<std::tuple<int, int, int>> seen;
     for (int i = 0; i < schedule.count(); ++i) {
       auto [batch, row, column] = schedule[i];
-      CHECK(0 <= batch && batch < schedule.batches);
-      CHECK(0 <= row && row < rows && 0 <= column && column < schedule.columns);
-      CHECK(seen.insert({batch, row, column}).second);
+      ASSERT_TRUE(0 <= batch && batch < schedule.batches);
+      ASSERT_TRUE(0 <= row && row < rows && 0 <= column && column < schedule.columns);
+      ASSERT_TRUE(seen.insert({batch, row, column}).second);
     }
   }
 }
 
-void ARankFindsItsTilesInOrder() {
+TEST(Schedule, ARankFindsItsTilesInOrder) {
   std::mt19937 random(0);
   auto up_to = [&](int most) { return int(random() % most) + 1; };
   for (int trial = 0; trial < 500; ++trial) {
@@ -36,33 +38,33 @@ void ARankFindsItsTilesInOrder() {
     std::vector<int> seen(ranks);
     for (int i = 0; i < schedule.stacked.count(); ++i) {
       const int rank = schedule[i].batch;
-      CHECK(schedule.index_of(rank, seen.at(rank)++) == i);
+      ASSERT_EQ(schedule.index_of(rank, seen.at(rank)++), i);
     }
   }
 }
 
-void AWaveIsASquare() {
-  const RasterSchedule schedule{1, 32, 32, 8};
+TEST(Schedule, AWaveIsASquare) {
+  const RasterSchedule schedule{.batches = 1, .rows = 32, .columns = 32, .raster_rows = 8};
   for (int wave = 0; wave < 16; ++wave) {
     std::set<int> rows, columns;
     for (int i = 64 * wave; i < 64 * (wave + 1); ++i) {
       rows.insert(schedule[i].row);
       columns.insert(schedule[i].column);
     }
-    CHECK(rows.size() == 8 && columns.size() == 8);
+    ASSERT_TRUE(rows.size() == 8 && columns.size() == 8);
   }
 }
 
-void SplitsCoverTheSteps() {
+TEST(Schedule, SplitsCoverTheSteps) {
   for (int parts = 1; parts <= 8; ++parts) {
     for (int steps = parts; steps < 100; ++steps) {
       int next = 0;
       for (int part = 0; part < parts; ++part) {
         auto [first, count] = SplitSteps(steps, parts, part);
-        CHECK(first == next && count >= steps / parts && count <= steps / parts + 1);
+        ASSERT_TRUE(first == next && count >= steps / parts && count <= steps / parts + 1);
         next += count;
       }
-      CHECK(next == steps);
+      ASSERT_EQ(next, steps);
     }
   }
 }
@@ -72,15 +74,15 @@ void CheckCover(const StripSchedule& schedule, RowSpan whole, const std::vector<
   std::vector<int> visits(whole.rows * schedule.tiles_across);
   for (const auto [group, first_row, rows, column] : tiles) {
     const int first = first_row - whole.first_row;
-    CHECK(group == whole.group && 0 <= column && column < schedule.tiles_across);
-    CHECK(0 < rows && rows <= schedule.tile_rows && first % schedule.granule == 0);
-    CHECK(0 <= first && first + rows <= whole.rows);
+    ASSERT_TRUE(group == whole.group && 0 <= column && column < schedule.tiles_across);
+    ASSERT_TRUE(0 < rows && rows <= schedule.tile_rows && first % schedule.granule == 0);
+    ASSERT_TRUE(0 <= first && first + rows <= whole.rows);
     for (int row = first; row < first + rows; ++row) ++visits[column * whole.rows + row];
   }
-  for (int count : visits) CHECK(count == 1);
+  for (int count : visits) ASSERT_EQ(count, 1);
 }
 
-void StripsCoverAGroup() {
+TEST(Schedule, StripsCoverAGroup) {
   std::mt19937 random(0);
   for (int rows = 0; rows < 3000; rows += 1 + rows / 300) {
     const StripSchedule schedule{64 << random() % 3, 32 << random() % 2, int(random() % 5) + 1, 8};
@@ -91,7 +93,7 @@ void StripsCoverAGroup() {
   }
 }
 
-void ALastWaveInPartsCoversTheRest() {
+TEST(Schedule, ALastWaveInPartsCoversTheRest) {
   std::mt19937 random(0);
   for (int rows = 128; rows < 3000; rows += 7) {
     const StripSchedule strips{256, 32, int(random() % 5) + 1, 8};
@@ -104,12 +106,3 @@ void ALastWaveInPartsCoversTheRest() {
 }
 
 }  // namespace
-
-int main() {
-  EveryTileComesOnce();
-  ARankFindsItsTilesInOrder();
-  AWaveIsASquare();
-  SplitsCoverTheSteps();
-  StripsCoverAGroup();
-  ALastWaveInPartsCoversTheRest();
-}

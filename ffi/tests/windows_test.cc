@@ -1,10 +1,12 @@
 #include "ffi/runtime/nccl/windows.h"
 
+#include <gtest/gtest.h>
+
 #include <algorithm>
 #include <deque>
 #include <random>
 
-#include "ffi/testing/check.h"
+#include "ffi/testing/ranks.h"
 
 using namespace jax_ext;
 
@@ -46,7 +48,7 @@ class FakeGroup {
 };
 
 // Each rank picks its own allocation and offset for every call. Returns the windows registered.
-size_t Run(int allocations, bool reallocate) {
+size_t CountWindows(int allocations, bool reallocate) {
   FakeGroup group;
   OnRanks(kRanks, [&](int rank) {
     std::vector<std::byte> memory(allocations * kAllocationBytes);
@@ -60,18 +62,31 @@ size_t Run(int allocations, bool reallocate) {
           table.Share({base, kAllocationBytes, reallocate && rank ? call : 0}, buffer);
       auto buffers = group.AllGather(group.buffers, rank, buffer);
       for (int peer = 0; peer < kRanks; ++peer) {
-        CHECK(layout.addresses[peer] == buffers[peer]);
+        EXPECT_EQ(layout.addresses[peer], buffers[peer]);
         auto* window = static_cast<Window*>(layout.windows[peer]);
-        CHECK(window->bases[peer] + layout.offsets[peer] == buffers[peer]);
+        EXPECT_EQ(window->bases[peer] + layout.offsets[peer], buffers[peer]);
       }
-      CHECK(group.live[rank] <= WindowTable::kCapacity);
+      EXPECT_LE(group.live[rank], WindowTable::kCapacity);
     }
   });
-  for (size_t count : group.registered) CHECK(count == group.registered[0]);
+  for (size_t count : group.registered) EXPECT_EQ(count, group.registered[0]);
   return group.registered[0];
 }
 
-void MultimemNeedsOnePlaceOnAllRanks() {
+TEST(Windows, AnAllocationIsRegisteredOnce) {
+  EXPECT_EQ(CountWindows(1, false), 1);
+  EXPECT_LE(CountWindows(4, false), 4 * kRanks);
+}
+
+TEST(Windows, AFullTableStartsAgain) {
+  EXPECT_GT(CountWindows(100, false), WindowTable::kCapacity);
+}
+
+TEST(Windows, ANewAllocationAtAnOldAddressNeedsANewOne) {
+  EXPECT_EQ(CountWindows(1, true), kCalls);
+}
+
+TEST(Windows, MultimemNeedsOnePlaceOnAllRanks) {
   FakeGroup group;
   OnRanks(kRanks, [&](int rank) {
     std::byte first[kAllocationBytes], second[kAllocationBytes];
@@ -80,21 +95,13 @@ void MultimemNeedsOnePlaceOnAllRanks() {
       return table.Share({base, kAllocationBytes, 0}, base + offset);
     };
     SharedLayout before = share(first, 8);
-    CHECK(IsSymmetric(before, kRanks));
-    CHECK(!IsSymmetric(share(first, 8 * rank), kRanks));
+    EXPECT_TRUE(IsSymmetric(before, kRanks));
+    EXPECT_FALSE(IsSymmetric(share(first, 8 * rank), kRanks));
     // Only rank 0 needs a new window, and the others keep to their old one.
     SharedLayout mixed = share(rank ? first : second, 8);
-    CHECK(!IsSymmetric(mixed, kRanks) && mixed.windows[1] == before.windows[1]);
+    EXPECT_FALSE(IsSymmetric(mixed, kRanks));
+    EXPECT_EQ(mixed.windows[1], before.windows[1]);
   });
 }
 
 }  // namespace
-
-int main() {
-  MultimemNeedsOnePlaceOnAllRanks();
-  CHECK(Run(1, false) == 1);
-  CHECK(Run(4, false) <= 4 * kRanks);
-  CHECK(Run(100, false) > WindowTable::kCapacity);
-  // A new allocation at an old address needs a new window.
-  CHECK(Run(1, true) == kCalls);
-}
