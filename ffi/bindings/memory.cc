@@ -25,8 +25,7 @@ std::vector<Words> GatherOnHost(HostExchange& exchange, const Words& words) {
     Words words;
   };
   std::vector<Words> all;
-  for (const Message& message : exchange.AllGather(Message{0, words}, Timeout()))
-    all.push_back(message.words);
+  for (auto& theirs : exchange.AllGather(Message{0, words}, Timeout())) all.push_back(theirs.words);
   all.resize(exchange.size());
   return all;
 }
@@ -43,9 +42,8 @@ Heap::AllGather OnMessages(const GatherWords& gather) {
 
 void RendezvousOverHeap(uint64_t heap, const std::vector<int>& ordinals, bool ready,
                         const GatherWords& gather) {
-  Runtime::Token runtime = Runtime::Acquire();
-  runtime->GetHeap(heap, ordinals)
-      .Rendezvous(ready ? Heap::kReady : Heap::kFailed, OnMessages(gather));
+  const Heap::Phase phase = ready ? Heap::kReady : Heap::kFailed;
+  Runtime::Acquire()->GetHeap(heap, ordinals).Rendezvous(phase, OnMessages(gather));
 }
 
 // Returns the owner, the address on each device, and whether the heap grew.

@@ -1,5 +1,4 @@
-// Asks the driver and NCCL about this host's GPUs, NCCL through a communicator made for the
-// purpose.
+// Asks the driver, and NCCL through a communicator made for the purpose, about this host's GPUs.
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>

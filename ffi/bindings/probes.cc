@@ -22,6 +22,13 @@ void StoreAttributes(StoredAttributes* stored, nb::dict attributes) {
   }
 }
 
+void Append(Program& program, const StoredAttributes& call,
+            const std::vector<uintptr_t>& addresses) {
+  std::vector<void*> buffers;
+  for (uintptr_t address : addresses) buffers.push_back(reinterpret_cast<void*>(address));
+  program.Append(call, buffers);
+}
+
 }  // namespace
 
 void DefineProbes(nb::module_& module) {
@@ -35,14 +42,7 @@ void DefineProbes(nb::module_& module) {
            [](Program* program, int ordinal, uintptr_t comm) {
              new (program) Program(Runtime::Acquire(), ordinal, ncclComm_t(comm));
            })
-      .def("append",
-           [](Program& program, const StoredAttributes& attributes,
-              const std::vector<uintptr_t>& addresses) {
-             std::vector<void*> buffers;
-             for (uintptr_t address : addresses)
-               buffers.push_back(reinterpret_cast<void*>(address));
-             program.Append(attributes, buffers);
-           })
+      .def("append", Append)
       .def(
           "initialize",
           [](Program& program, uintptr_t stream) { program.Initialize(CUstream(stream)); },

@@ -2,31 +2,13 @@
 
 namespace jax_ext {
 
-template <typename T>
-T XlaAttributes::Get(std::string_view name) const {
-  auto value = dictionary_.get<T>(name);
-  if (value.has_error()) Fail("attribute '", name, "': ", value.error().message());
-  return *value;
-}
-
-int64_t XlaAttributes::Integer(std::string_view name) const { return Get<int64_t>(name); }
-
-std::string_view XlaAttributes::Text(std::string_view name) const {
-  return Get<std::string_view>(name);
-}
-
-std::span<const int64_t> XlaAttributes::Words(std::string_view name) const {
-  auto words = Get<ffi::Span<const int64_t>>(name);
-  return {words.begin(), words.size()};
-}
-
 ffi::Error KernelError(ffi::Dictionary attributes, const std::exception& error) {
   auto name = attributes.get<std::string_view>("name");
   return ffi::Error::Internal(
       Concat("jax_ext kernel '", name.has_value() ? *name : "", "': ", error.what()));
 }
 
-std::vector<void*> Call::Buffers() const {
+std::vector<void*> Call::Addresses() const {
   std::vector<void*> buffers;
   buffers.reserve(operands.size() + results.size());
   for (size_t i = 0; i < operands.size(); ++i) {

@@ -15,13 +15,22 @@ class XlaAttributes final : public Attributes {
   explicit XlaAttributes(ffi::Dictionary dictionary) : dictionary_(dictionary) {}
 
   bool Has(std::string_view name) const override { return dictionary_.contains(name); }
-  int64_t Integer(std::string_view name) const override;
-  std::string_view Text(std::string_view name) const override;
-  std::span<const int64_t> Words(std::string_view name) const override;
+  int64_t Integer(std::string_view name) const override { return Get<int64_t>(name); }
+  std::string_view Text(std::string_view name) const override {
+    return Get<std::string_view>(name);
+  }
+  std::span<const int64_t> Words(std::string_view name) const override {
+    auto words = Get<ffi::Span<const int64_t>>(name);
+    return {words.begin(), words.size()};
+  }
 
  private:
   template <typename T>
-  T Get(std::string_view name) const;
+  T Get(std::string_view name) const {
+    auto value = dictionary_.get<T>(name);
+    if (value.has_error()) Fail("attribute '", name, "': ", value.error().message());
+    return *value;
+  }
 
   ffi::Dictionary dictionary_;
 };
@@ -38,7 +47,7 @@ using GpuState = State<struct Gpu>;
 
 struct Call {
   // The operands, then the results.
-  std::vector<void*> Buffers() const;
+  std::vector<void*> Addresses() const;
 
   CallSite& site;
   ffi::RemainingArgs operands;

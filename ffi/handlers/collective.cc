@@ -49,7 +49,7 @@ void Initialize(const Call& call, ffi::RunId id, int32_t ordinal, Communicators 
   Device::Scope scope(device);
   Run& run = CurrentRun(id, ordinal, false);
   GetTeam(call, run, device, xla)
-      .Initialize(call.site.kernel, call.Buffers(), call.site.CaptureOn(device), run.number,
+      .Initialize(call.site.kernel, call.Addresses(), call.site.CaptureOn(device), run.number,
                   stream);
 }
 
@@ -57,7 +57,7 @@ void Execute(const Call& call, ffi::RunId id, int32_t ordinal, Communicators xla
   Device& device = call.site.runtime->GetDevice(ordinal);
   Device::Scope scope(device);
   GetTeam(call, CurrentRun(id, ordinal, false), device, xla)
-      .Launch(call.site.kernel, call.Buffers(), call.site.CaptureOn(device), stream);
+      .Launch(call.site.kernel, call.Addresses(), call.site.CaptureOn(device), stream);
 }
 
 template <ffi::ExecutionStage kStage>

@@ -12,7 +12,7 @@ void Prepare(const Call& call, int32_t ordinal) {
 void Execute(const Call& call, int32_t ordinal, CUstream stream) {
   Device& device = call.site.runtime->GetDevice(ordinal);
   Device::Scope scope(device);
-  call.site.kernel.Launch(device, call.Buffers(), stream, nullptr);
+  call.site.kernel.Launch(device, call.Addresses(), stream, nullptr);
 }
 
 constexpr auto kPrepare = Handle<Prepare, int32_t>;

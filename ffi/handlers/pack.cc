@@ -38,7 +38,8 @@ void EncodeReadably(const TensorMapFields& fields, void* address, void* descript
 
 // The last result gets one row a parameter, padded with zeros.
 void Execute(const Call& call) {
-  PackedParameters parameters(call.site.kernel.parameters, call.Buffers(), EncodeReadably, nullptr);
+  PackedParameters parameters(call.site.kernel.parameters, call.Addresses(), EncodeReadably,
+                              nullptr);
   auto rows = call.results.get<ffi::BufferR2<ffi::U8>>(call.results.size() - 1);
   if (rows.has_error()) Fail("the last result: ", rows.error().message());
   auto shape = (*rows)->dimensions();

@@ -1,27 +1,6 @@
 #include "ffi/runtime/program.h"
 
 namespace jax_ext {
-namespace {
-
-template <typename T>
-const T& Lookup(const StoredAttributes& attributes, std::string_view name) {
-  if (!attributes.Has(name)) Fail("attribute '", name, "' is missing");
-  return std::get<T>(attributes.values.find(name)->second);
-}
-
-}  // namespace
-
-int64_t StoredAttributes::Integer(std::string_view name) const {
-  return Lookup<int64_t>(*this, name);
-}
-
-std::string_view StoredAttributes::Text(std::string_view name) const {
-  return Lookup<std::string>(*this, name);
-}
-
-std::span<const int64_t> StoredAttributes::Words(std::string_view name) const {
-  return Lookup<std::vector<int64_t>>(*this, name);
-}
 
 void Program::Append(const StoredAttributes& attributes, std::vector<void*> buffers) {
   auto site = std::make_unique<CallSite>(runtime_, attributes);

@@ -8,9 +8,17 @@ namespace jax_ext {
 
 struct StoredAttributes final : Attributes {
   bool Has(std::string_view name) const override { return values.contains(name); }
-  int64_t Integer(std::string_view name) const override;
-  std::string_view Text(std::string_view name) const override;
-  std::span<const int64_t> Words(std::string_view name) const override;
+  int64_t Integer(std::string_view name) const override { return Get<int64_t>(name); }
+  std::string_view Text(std::string_view name) const override { return Get<std::string>(name); }
+  std::span<const int64_t> Words(std::string_view name) const override {
+    return Get<std::vector<int64_t>>(name);
+  }
+
+  template <typename T>
+  const T& Get(std::string_view name) const {
+    if (!Has(name)) Fail("attribute '", name, "' is missing");
+    return std::get<T>(values.find(name)->second);
+  }
 
   std::map<std::string, std::variant<int64_t, std::string, std::vector<int64_t>>, std::less<>>
       values;

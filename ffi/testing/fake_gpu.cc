@@ -9,7 +9,6 @@
 #include <memory>
 
 #include "ffi/runtime/base/timeout.h"
-#include "ffi/runtime/cuda/driver.h"
 #include "ffi/testing/ranks.h"
 
 using namespace jax_ext;

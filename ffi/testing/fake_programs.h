@@ -55,6 +55,14 @@ inline void RunStages(Program& program, bool capture = false) {
   program.Execute(nullptr);
 }
 
+// Collective. The heap starts again, as after a peer's restart, so the block has a new segment.
+inline auto InNewSegment(Runtime& runtime, Gatherer<Heap::Message>& messages, int rank) {
+  return runtime.GetHeap(0, {0}).Allocate(1, 0, [&](Heap::Message message) {
+    message.is_new = message.phase == Heap::kRequest;
+    return messages(rank, message);
+  });
+}
+
 inline void CheckAllIsFreed() {
   EXPECT_TRUE(cleaner::Wait(30s));
   EXPECT_EQ(fake_gpu::live_objects, 0);

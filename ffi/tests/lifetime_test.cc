@@ -85,10 +85,7 @@ TEST(Lifetime, WindowsKeepOnePlaceOnAllRanks) {
   OnCommunicators([&](Runtime::Source& process, ncclComm_t comm, int rank) {
     Runtime::Token runtime = process.Acquire();
     auto use_new_segment = [&] {
-      auto block = runtime->GetHeap(0, {0}).Allocate(1, 0, [&](Heap::Message message) {
-        message.is_new = message.phase == Heap::kRequest;
-        return messages(rank, message);
-      });
+      auto block = InNewSegment(*runtime, messages, rank);
       RunStages(*Compile(runtime, comm, false, block->address(0)));
       return block;
     };

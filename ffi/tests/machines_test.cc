@@ -47,12 +47,7 @@ TEST(Machines, ASegmentIsFreedOnOneRankWithinARun) {
     CallSite site(process.Acquire(), Collective(false, true));
     Device& device = site.runtime->GetDevice(0);
     Device::Scope scope(device);
-    auto in_new_segment = [&] {
-      return site.runtime->GetHeap(0, {0}).Allocate(1, 0, [&](Heap::Message message) {
-        message.is_new = message.phase == Heap::kRequest;
-        return messages(rank, message);
-      });
-    };
+    auto in_new_segment = [&] { return InNewSegment(*site.runtime, messages, rank); };
     auto initialize = [&](const Heap::Block& block, uint64_t run) {
       void* buffers[] = {block.address(0)};
       site.runtime->GetTeam(device, comm).Initialize(site.kernel, buffers, {}, run, nullptr);

@@ -54,16 +54,15 @@ int LoadedKernel::BlocksPerMultiprocessor(const LaunchShape& shape) const {
 }
 
 void LoadedKernel::Launch(const LaunchShape& shape, void** parameters, CUstream stream) const {
-  const auto &grid = shape.grid, &block = shape.block;
+  const auto& [grid, block, cluster, shared_bytes, start_early] = shape;
   CUlaunchAttribute attributes[2]{};
-  CUlaunchConfig config{
-      grid[0], grid[1],    grid[2], block[0], block[1], block[2], shape.shared_bytes,
-      stream,  attributes, 0};
-  if (auto [x, y, z] = shape.cluster; x * y * z > 1) {
+  CUlaunchConfig config{grid[0],  grid[1],      grid[2], block[0],   block[1],
+                        block[2], shared_bytes, stream,  attributes, 0};
+  if (auto [x, y, z] = cluster; x * y * z > 1) {
     attributes[config.numAttrs].id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
     attributes[config.numAttrs++].value.clusterDim = {x, y, z};
   }
-  if (shape.start_early) {
+  if (start_early) {
     attributes[config.numAttrs].id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
     attributes[config.numAttrs++].value.programmaticStreamSerializationAllowed = 1;
   }

@@ -10,12 +10,11 @@ namespace jax_ext {
 namespace {
 
 void CheckSameRequest(const std::vector<Heap::Message>& messages) {
-  for (const Heap::Message& message : messages) {
-    if (message.bytes == messages[0].bytes && message.fingerprint == messages[0].fingerprint)
-      continue;
+  for (const Heap::Message& other : messages) {
+    if (other.bytes == messages[0].bytes && other.fingerprint == messages[0].fingerprint) continue;
     Fail<std::invalid_argument>(
         "the processes ask for symmetric arrays of different sizes, shapes or dtypes (",
-        messages[0].bytes, " and ", message.bytes,
+        messages[0].bytes, " and ", other.bytes,
         " bytes a shard); all must make the same calls in the same order");
   }
 }
@@ -85,14 +84,13 @@ std::vector<Heap::Message> Heap::TradeFrees(Message request, const AllGather& al
       freed_ = std::make_shared<Freed>();
       return messages;
     }
+    uint64_t most = 0;
     for (const Message& message : messages) {
-      for (uint64_t lease :
-           std::span(message.freed, std::min<size_t>(message.freed_count, kListed))) {
-        Release(lease, messages.size());
-      }
+      const size_t listed = std::min<size_t>(message.freed_count, kListed);
+      for (uint64_t lease : std::span(message.freed, listed)) Release(lease, messages.size());
+      most = std::max(most, message.freed_count);
     }
-    if (std::ranges::max(messages, {}, &Message::freed_count).freed_count <= kListed)
-      return messages;
+    if (most <= kListed) return messages;
   }
 }
 

@@ -102,11 +102,10 @@ Allocation Connection::workspace_allocation() const {
 
 Window Connection::Register(const Allocation& allocation, size_t largest) {
   const size_t offset = space_.FindGap(largest).value();
-  // Without the symmetric flag, which would promise NCCL's own collectives equal offsets.
-  constexpr int kFlags = 0;
   Window window{};
+  // Without the symmetric flag, which would promise NCCL's own collectives equal offsets.
   nccl::Check(group_.comm, nccl::api().register_window, group_.comm, allocation.base,
-              allocation.size, &window.handle, kFlags);
+              allocation.size, &window.handle, NCCL_WIN_DEFAULT);
   if (!window.handle) Fail<NoDeviceApi>("NCCL registers no windows; check NCCL_WIN_ENABLE");
   windows_.try_emplace(window.handle, offset);
   space_.Take(offset, largest);

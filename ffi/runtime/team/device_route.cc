@@ -9,8 +9,6 @@
 namespace jax_ext {
 namespace {
 
-using cuda::driver;
-
 // Thrown on every rank alike, so the group can go on.
 struct Refusal : std::runtime_error {
   using runtime_error::runtime_error;
@@ -155,7 +153,7 @@ void DeviceRoute::Join(const Capture& capture, uint64_t run, CUstream stream, au
     ++pass_;
     shared_in_run_.clear();
     // A team's kernels share its workspace and tables, so only one stream's order may apply.
-    if (std::exchange(stream_, stream) != stream) cuda::Check(driver().synchronize_context);
+    if (std::exchange(stream_, stream) != stream) cuda::Check(cuda::driver().synchronize_context);
     if (xla_windows_) xla_windows_->Trim();
   }
   // Before anything that waits inside NCCL, where a missing rank would hold us for ever.
@@ -212,10 +210,13 @@ bool DeviceRoute::ShareBuffers(const KernelCall& call, Buffers buffers) {
     has_any = true;
     return Share(buffers[buffer], std::ranges::count(call.collective->symmetric, int64_t(buffer)));
   };
+  auto publish = [&](const PeerTables::Key& key, std::span<const uint64_t> content) {
+    counters.table_updates += tables_.Update(key, content, pass_);
+  };
   for (const Parameter& parameter : call.parameters) {
     if (auto* shared = std::get_if<SharedParameter>(&parameter)) {
       using Words = std::array<uint64_t, sizeof(SharedLayout) / 8>;
-      Publish({buffers[shared->buffer], {}, variant_.multimem},
+      publish({buffers[shared->buffer], {}, variant_.multimem},
               std::bit_cast<Words>(share(shared->buffer)));
     } else if (auto* shared = std::get_if<SharedTensorMapParameter>(&parameter)) {
       constexpr size_t kMapWords = kTensorMapBytes / 8;
@@ -226,7 +227,7 @@ bool DeviceRoute::ShareBuffers(const KernelCall& call, Buffers buffers) {
         EncodeWithDriver(map.fields, TensorAddress(map, layout.addresses[peer]),
                          &maps[peer * kMapWords]);
       }
-      Publish({TensorAddress(map, buffers[map.buffer]), map.fields, variant_.multimem},
+      publish({TensorAddress(map, buffers[map.buffer]), map.fields, variant_.multimem},
               std::span(maps).first(size_ * kMapWords));
     }
   }
@@ -248,7 +249,7 @@ SharedLayout DeviceRoute::ShareFromXla(void* buffer) {
   if (!group_.comm) return {};
   CUdeviceptr base;
   size_t size;
-  cuda::Check(driver().address_range, &base, &size, CUdeviceptr(buffer));
+  cuda::Check(cuda::driver().address_range, &base, &size, CUdeviceptr(buffer));
   return xla_windows_->Share({reinterpret_cast<std::byte*>(base), size, cuda::BufferId(buffer)},
                              buffer);
 }
@@ -280,10 +281,6 @@ SharedLayout DeviceRoute::ShareFromHeap(void* buffer) {
     SetPlace(layout, peer, heap_windows_.at(segment.id), offset);
   }
   return layout;
-}
-
-void DeviceRoute::Publish(const PeerTables::Key& key, std::span<const uint64_t> content) {
-  counters.table_updates += tables_.Update(key, content, pass_);
 }
 
 std::array<DeviceRoute::Message, kMaxRanks> DeviceRoute::Rendezvous(Need need,

@@ -59,7 +59,6 @@ class DeviceRoute final : private Peers {
   SharedLayout Share(void* buffer, bool symmetric);
   SharedLayout ShareFromXla(void* buffer);
   SharedLayout ShareFromHeap(void* buffer);
-  void Publish(const PeerTables::Key& key, std::span<const uint64_t> content);
   std::array<Message, kMaxRanks> Rendezvous(Need need, WindowTable::Place place = {});
   std::vector<uint64_t> Gather(uint64_t word);
   WindowTable::Backend WindowBackend();

@@ -9,7 +9,6 @@
 namespace jax_ext {
 namespace {
 
-using cuda::driver;
 using detail::FaultMessage;
 
 enum Pattern : int64_t { kAllReduce, kReduceScatter, kAllGather, kAllToAll, kPermute };
@@ -67,7 +66,7 @@ HostRoute::HostRoute(Device& device, ncclComm_t comm)
       }) {}
 
 void HostRoute::Initialize(const KernelCall& call, Buffers buffers, CUstream stream) {
-  if (stream_ && stream_ != stream) cuda::Check(driver().synchronize_context);
+  if (stream_ && stream_ != stream) cuda::Check(cuda::driver().synchronize_context);
   stream_ = stream;
   watchdog_.set_timeout(Timeout());
   device_.faults().Remember(fault_message_, call.collective->fingerprint, call.name);
