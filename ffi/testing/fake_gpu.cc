@@ -187,10 +187,10 @@ CUresult cuTensorMapEncodeIm2col(CUtensorMap* descriptor, CUtensorMapDataType da
   fields = {data_type, rank, interleave,         swizzle, l2_promotion, fill,
             {},        {},   {channels, pixels}, {},      Corners{}};
   std::copy_n(dims, rank, fields.dims.begin());
-  std::copy_n(byte_strides, rank - 1, fields.byte_strides.begin());
+  std::copy_n(byte_strides, int(rank) - 1, fields.byte_strides.begin());
   std::copy_n(element_strides, rank, fields.element_strides.begin());
-  std::copy_n(lower, rank - 2, fields.im2col->lower.begin());
-  std::copy_n(upper, rank - 2, fields.im2col->upper.begin());
+  std::copy_n(lower, int(rank) - 2, fields.im2col->lower.begin());
+  std::copy_n(upper, int(rank) - 2, fields.im2col->upper.begin());
   return Give(reinterpret_cast<void**>(descriptor), address);
 }
 CUresult cuStreamIsCapturing(CUstream, CUstreamCaptureStatus* status) {
@@ -222,6 +222,7 @@ ncclResult_t ncclMemAlloc(void** address, size_t size) {
 ncclResult_t ncclMemFree(void* address) { return Free(address); }
 
 ncclResult_t ncclCommQueryProperties(ncclComm_t comm, ncclCommProperties* has) {
+  EXPECT_EQ(has->version, jax_ext::nccl::kDeviceApiVersion) << "NCCL refuses a later one";
   has->rank = comm->rank, has->nRanks = comm->world->ranks;
   has->deviceApiSupport = true, has->nLsaTeams = 1, has->commHash = comm->hash;
   has->multimemSupport = comm->world->machine.has_multimem;
@@ -253,6 +254,7 @@ ncclResult_t ncclGetLsaMultimemDevicePointer(ncclWindow_t window, size_t offset,
 // A device communicator here is its window, and a number that no other has.
 ncclResult_t ncclDevCommCreate(ncclComm_t comm, const ncclDevCommRequirements* needs,
                                ncclDevComm* device_comm) {
+  EXPECT_LE(needs->size, 120) << "the oldest NCCL would overrun its copy";
   fake_gpu::multimem_requests += needs->lsaMultimem;
   if (needs->lsaMultimem && comm->world->machine.refuses_multimem) return ncclUnhandledCudaError;
   return comm->Start([comm, words = reinterpret_cast<ncclWindow_t*>(device_comm)] {

@@ -45,7 +45,9 @@ ncclCommProperties BlankProperties() {
 
 ncclDevCommRequirements DefaultRequirements(int version) {
   ncclDevCommRequirements requirements = NCCL_DEV_COMM_REQUIREMENTS_INITIALIZER;
-  requirements.size = std::min<size_t>(sizeof requirements, 136);
+  // NCCL copies this many bytes into its own struct, which grew within 2.32.
+  const size_t known = LoadedVersion() < NCCL_VERSION(2, 32, 6) ? 120 : 136;
+  requirements.size = std::min(sizeof requirements, known);
   requirements.version = version;
   return requirements;
 }
