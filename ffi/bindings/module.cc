@@ -3,10 +3,10 @@
 
 #include "ffi/bindings/bindings.h"
 #include "ffi/include/jax_ext/abi/workspace_layout.h"
-#include "ffi/runtime/fault_reporter.h"
-#include "ffi/runtime/kernel_call.h"
-#include "ffi/runtime/nccl.h"
-#include "ffi/runtime/timeout.h"
+#include "ffi/runtime/base/timeout.h"
+#include "ffi/runtime/cuda/fault_reporter.h"
+#include "ffi/runtime/cuda/kernel_call.h"
+#include "ffi/runtime/nccl/api.h"
 
 namespace jax_ext {
 
@@ -45,7 +45,7 @@ NB_MODULE(_native, module) {
   module.attr("MAILBOX_BLOCKS") = detail::kMailboxBlocks;
   module.attr("INBOX_PACKETS") = detail::kInboxPackets;
   module.attr("PROGRESS_SLOTS") = detail::kProgressSlots;
-  module.attr("OLDEST_NCCL") = nccl::kLayoutVersion;
+  module.attr("OLDEST_NCCL") = jax_ext::nccl::kDeviceApiVersion;
   module.attr("STATE") = Bundle(GpuStateType());
   module.attr("LAUNCH") = Bundle({{"instantiate", JaxExtInstantiate},
                                   {"prepare", JaxExtLaunchPrepare},
@@ -63,7 +63,7 @@ NB_MODULE(_native, module) {
   module.attr("SLICES_OVERLAP") = int(detail::FaultMessage::kSlicesOverlap);
   module.def("describe_fault", DescribeFault);
   module.def("faults", Faults);
-  module.def("loaded_nccl_version", nccl::LoadedVersion);
+  module.def("loaded_nccl_version", jax_ext::nccl::LoadedVersion);
   module.def("timeout_seconds", [] { return Timeout().count(); });
   DefineLifetime(module);
   DefineMemory(module);

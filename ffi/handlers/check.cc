@@ -4,7 +4,7 @@
 
 #include "ffi/handlers/call.h"
 #include "ffi/handlers/handlers.h"
-#include "ffi/runtime/fault_reporter.h"
+#include "ffi/runtime/cuda/fault_reporter.h"
 
 namespace jax_ext {
 namespace {
@@ -13,7 +13,7 @@ using Cause = ffi::BufferR0<ffi::S32>;
 
 ffi::Error Verdict(int32_t cause, std::string_view name) {
   if (!cause) return ffi::Error::Success();
-  const std::string message = Message(name, ": ", DescribeFault(cause));
+  const std::string message = Concat(name, ": ", DescribeFault(cause));
   // The other devices may be waiting in a collective, and then Python never gets the error.
   std::fprintf(stderr, "%s\n", message.c_str());
   return ffi::Error::InvalidArgument(message);
@@ -25,15 +25,15 @@ ffi::Error OnCpu(Cause cause, ffi::Result<Cause>, std::string_view name) {
 
 // It needs no kernel, and so no compiler or recent driver, but the host waits for the stream.
 ffi::Error OnGpu(Cause cause, ffi::Result<Cause>, std::string_view name, int32_t ordinal,
-                 cuda::Stream stream) try {
+                 CUstream stream) try {
   Device device(ordinal);
   Device::Scope scope(device);
   int32_t value;
-  cuda::Check(cuda::driver().synchronize_stream, stream);
-  Fill(&device, &value, cause.untyped_data(), sizeof value);
+  cuda::Synchronize(stream);
+  CopyOrZero(&device, &value, cause.untyped_data(), sizeof value);
   return Verdict(value, name);
 } catch (const std::exception& error) {
-  return ffi::Error::Internal(Message(name, ": ", error.what()));
+  return ffi::Error::Internal(Concat(name, ": ", error.what()));
 }
 
 auto Bind() { return ffi::Ffi::Bind().Arg<Cause>().Ret<Cause>().Attr<std::string_view>("name"); }
@@ -42,7 +42,6 @@ auto Bind() { return ffi::Ffi::Bind().Arg<Cause>().Ret<Cause>().Attr<std::string
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(JaxExtCheckOnCpu, OnCpu, Bind());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
-    JaxExtCheckOnGpu, OnGpu,
-    Bind().Ctx<ffi::DeviceOrdinal>().Ctx<ffi::PlatformStream<cuda::Stream>>());
+    JaxExtCheckOnGpu, OnGpu, Bind().Ctx<ffi::DeviceOrdinal>().Ctx<ffi::PlatformStream<CUstream>>());
 
 }  // namespace jax_ext

@@ -3,7 +3,7 @@
 
 #include <span>
 
-#include "ffi/runtime/nccl.h"
+#include "ffi/runtime/nccl/api.h"
 #include "xla/ffi/api/collectives_c_api.h"
 
 namespace jax_ext {
@@ -36,7 +36,7 @@ struct Communicators {
   // In Prepare.
   void Request(ReplicaGroups groups) const;
   // In the later stages. It is null for groups of one rank.
-  nccl::Comm Get(ReplicaGroups groups) const;
+  ncclComm_t Get(ReplicaGroups groups) const;
 
   const XLA_FFI_Api* api;
   const CExtension* extension;

@@ -8,9 +8,17 @@ namespace jax_ext {
 
 struct StoredAttributes final : Attributes {
   bool Has(std::string_view name) const override { return values.contains(name); }
-  int64_t Integer(std::string_view name) const override;
-  std::string_view Text(std::string_view name) const override;
-  std::span<const int64_t> Words(std::string_view name) const override;
+  int64_t Integer(std::string_view name) const override { return Get<int64_t>(name); }
+  std::string_view Text(std::string_view name) const override { return Get<std::string>(name); }
+  std::span<const int64_t> Words(std::string_view name) const override {
+    return Get<std::vector<int64_t>>(name);
+  }
+
+  template <typename T>
+  const T& Get(std::string_view name) const {
+    if (!Has(name)) Fail("attribute '", name, "' is missing");
+    return std::get<T>(values.find(name)->second);
+  }
 
   std::map<std::string, std::variant<int64_t, std::string, std::vector<int64_t>>, std::less<>>
       values;
@@ -19,19 +27,19 @@ struct StoredAttributes final : Attributes {
 class Program {
  public:
   // As XLA does with its programs, keep this until its launches have ended.
-  Program(Runtime::Token runtime, int ordinal, nccl::Comm comm)
+  Program(Runtime::Token runtime, int ordinal, ncclComm_t comm)
       : runtime_(std::move(runtime)), device_(runtime_->GetDevice(ordinal)), comm_(comm) {}
   Program(const Program&) = delete;
 
   // Also loads the kernel.
   void Append(const StoredAttributes& attributes, std::vector<void*> buffers);
-  void Initialize(cuda::Stream stream);
-  void Execute(cuda::Stream stream);
+  void Initialize(CUstream stream);
+  void Execute(CUstream stream);
 
  private:
   Runtime::Token runtime_;
   Device& device_;
-  nccl::Comm comm_;
+  ncclComm_t comm_;
   std::vector<std::pair<std::unique_ptr<CallSite>, std::vector<void*>>> steps_;
 };
 

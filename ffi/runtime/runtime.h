@@ -3,8 +3,8 @@
 
 #include <future>
 
-#include "ffi/runtime/heap.h"
-#include "ffi/runtime/team.h"
+#include "ffi/runtime/memory/heap.h"
+#include "ffi/runtime/team/team.h"
 
 namespace jax_ext {
 
@@ -30,7 +30,7 @@ class Runtime {
   Device& GetDevice(int ordinal);
 
   // `comm` is null for a group of one rank.
-  Team& GetTeam(Device& device, nccl::Comm comm);
+  Team& GetTeam(Device& device, ncclComm_t comm);
 
   // The caller numbers its heaps. An ordinal of kHost stands for a CPU device.
   static constexpr int kHost = -1;
