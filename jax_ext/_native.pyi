@@ -44,7 +44,7 @@ def counters() -> dict[str, int]: ...
 
 # Memory.
 HOST: int
-NOTE_WORDS: int
+MESSAGE_WORDS: int
 type _AllGather = Callable[[Sequence[int]], Sequence[Sequence[int]]]
 
 class HostExchange:
@@ -60,7 +60,7 @@ def allocate_symmetric(
     all_gather: _AllGather,
     /,
 ) -> tuple[Owner, list[int], bool]: ...
-def meet_over_heap(
+def rendezvous_over_heap(
     heap: int, ordinals: Sequence[int], ready: bool, all_gather: _AllGather, /
 ) -> None: ...
 def allocate_pinned(ordinal: int, size: int, /) -> tuple[Owner, int]: ...

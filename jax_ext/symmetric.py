@@ -1,4 +1,4 @@
-"""Arrays that other devices can reach from one step to the next. See docs/memory.md."""
+"""Arrays that other devices can reach from one step to the next. See docs/guides/memory.md."""
 
 from jax_ext._memory.symmetric import empty, put, zeros
 

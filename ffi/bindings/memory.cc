@@ -99,13 +99,13 @@ std::optional<std::pair<uintptr_t, uintptr_t>> FindPinnedAt(int ordinal, uintptr
 
 void DefineMemory(nb::module_& module) {
   module.attr("HOST") = Runtime::kHost;
-  module.attr("NOTE_WORDS") = Words().size();
+  module.attr("MESSAGE_WORDS") = Words().size();
   nb::class_<HostExchange>(module, "HostExchange")
       .def(nb::init<std::string, int, int>())
       .def("seal", &HostExchange::Seal)
       .def("all_gather", GatherOnHost, WithoutGil());
   module.def("allocate_symmetric", AllocateSymmetric, WithoutGil());
-  module.def("meet_over_heap", RendezvousOverHeap, WithoutGil());
+  module.def("rendezvous_over_heap", RendezvousOverHeap, WithoutGil());
   module.def("allocate_pinned", AllocatePinned, WithoutGil());
   module.def("fill", CopyOrZeroAt, WithoutGil());
   module.def("find_pinned", FindPinnedAt, WithoutGil());

@@ -1,4 +1,4 @@
-// A kernel's parameter list, as a lowered program stores it. docs/architecture.md has the format.
+// A kernel's parameter list, as a lowered program stores it. See docs/design/program-format.md.
 #pragma once
 
 #include <array>

@@ -1,4 +1,4 @@
-"""Lowers a plan to a self-contained custom call: see "Program format" in docs/architecture.md."""
+"""Lowers a plan to a self-contained custom call: see docs/design/program-format.md."""
 
 import hashlib
 from collections.abc import Sequence

@@ -1,6 +1,6 @@
 """Holds a launch's arguments to the kernel's real parameters, and stores them as integers.
 
-ffi/core/parameters.cc reads the result; see "Program format" in docs/architecture.md.
+ffi/core/parameters.cc reads the result; see docs/design/program-format.md.
 """
 
 from collections.abc import Sequence

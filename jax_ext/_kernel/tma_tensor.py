@@ -70,7 +70,7 @@ class Tensor:
         self._check_layout()
 
     def words(self, *columns: Sequence[int]) -> tuple[int, ...]:
-        """The stored form, ending in `columns`: see "Program format" in docs/architecture.md."""
+        """The stored form, ending in `columns`: see docs/design/program-format.md."""
         size = self.dtype.itemsize
         byte_strides = [stride * size for stride in self._strides[:-1]]
         columns = (self.shape, byte_strides, *columns)

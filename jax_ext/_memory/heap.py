@@ -68,13 +68,13 @@ class Heap:
                     self.report_failure()
                     raise
                 # No rank may write to a peer's block before that is filled.
-                _native.meet_over_heap(self._number, self._ordinals, True, self._all_gather)
+                _native.rendezvous_over_heap(self._number, self._ordinals, True, self._all_gather)
         return blocks
 
     def report_failure(self) -> None:
         """Collective. Makes the other processes' calls fail too, so that all stay in step."""
         with self._lock, contextlib.suppress(ValueError):
-            _native.meet_over_heap(self._number, self._ordinals, False, self._all_gather)
+            _native.rendezvous_over_heap(self._number, self._ordinals, False, self._all_gather)
 
     def _register(self, first_bytes: list[jax.Array]) -> None:
         """Makes a window of the segment, if any. XLA lends its communicator only to a program."""

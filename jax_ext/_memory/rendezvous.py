@@ -11,12 +11,12 @@ from jax.sharding import Mesh, NamedSharding
 
 from jax_ext import _native
 
-type Words = Sequence[int]  # NOTE_WORDS of them, each below 2 ** 64.
+type Words = Sequence[int]  # MESSAGE_WORDS of them, each below 2 ** 64.
 type AllGather = Callable[[Words], Sequence[Words]]
 
 
 def _note(word: int = 0) -> Words:
-    return [word] * _native.NOTE_WORDS
+    return [word] * _native.MESSAGE_WORDS
 
 
 def connect(mesh: Mesh) -> AllGather:

@@ -26,7 +26,16 @@ PYTHON_LAYERS = [
     "_base",
     "_native",
 ]
-HOST_LAYERS = ["bindings", "handlers", "runtime", "core", "include/jax_ext/abi"]
+HOST_LAYERS = [
+    "tests",
+    "testing",
+    "bindings",
+    "handlers",
+    "runtime",
+    *(f"runtime/{part}" for part in ("team", "memory", "cuda", "nccl", "base")),
+    "core",
+    "include",
+]
 DEVICE_LAYERS = ["gemm", "comm", "sm90", "abi"]
 
 

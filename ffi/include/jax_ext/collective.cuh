@@ -1,5 +1,5 @@
 // What a collective kernel takes: Team, Shared<T> and SharedTensorMap. It also declares the
-// load/store part of NCCL's device API. docs/collectives.md has the rules.
+// load/store part of NCCL's device API. See docs/guides/writing-collective-kernels.md.
 #pragma once
 
 // NVRTC cannot compile <nccl_device.h> as a whole, so this takes a part, after the headers that

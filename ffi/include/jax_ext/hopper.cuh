@@ -1,5 +1,5 @@
 // Hopper's asynchronous instructions, under readable names. Include this file; how it is divided
-// may change. docs/kernels.md lists the names.
+// may change. docs/reference/device-header.md lists the names.
 #pragma once
 
 #include "jax_ext/sm90/cluster.cuh"

@@ -1,4 +1,4 @@
-// A call of a kernel, read from the attributes of "Program format" in docs/architecture.md.
+// A call of a kernel, read from the attributes in docs/design/program-format.md.
 #pragma once
 
 #include <optional>

@@ -1,5 +1,5 @@
 // Runs the built-in collectives through NCCL's host API, for groups that the device API cannot
-// serve. The `host_call` attribute says how; see "Program format" in docs/architecture.md.
+// serve. The `host_call` attribute says how; see docs/design/program-format.md.
 #pragma once
 
 #include "ffi/runtime/cuda/kernel_call.h"
