@@ -126,6 +126,12 @@ HOOK(cuGraphInstantiateWithFlags, void* out, void* graph, unsigned long long fla
     void *node[nodes], *from[edges + 1], *to[edges + 1], *kinds[edges + 1];
     DRIVER(cuGraphGetNodes)(graph, node, &nodes);
     DRIVER(cuGraphGetEdges_v2)(graph, from, to, kinds, &edges);
+    // The driver promises no order, and in a wrong one a node would run before its inputs.
+    for (size_t edge = 0; edge < edges; ++edge) {
+      for (void** next = node; *next != from[edge]; ++next) {
+        if (*next == to[edge]) abort();
+      }
+    }
     DRIVER(cuGraphRemoveDependencies_v2)(graph, from, to, kinds, edges);
     const int result = DRIVER(cuGraphAddDependencies_v2)(graph, node, node + 1, NULL, nodes - 1);
     if (result) return result;

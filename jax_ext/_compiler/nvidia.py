@@ -75,7 +75,12 @@ def listing_headers(opened: set[str]) -> Iterator[str]:
     NVRTC writes no dependency file, but its trace has an event for each header.
     """
     with tempfile.TemporaryDirectory() as folder:
-        yield f"--fdevice-time-trace={folder}/trace"
+        try:
+            yield (option := f"--fdevice-time-trace={folder}/trace")
+        except CompileError:
+            # The trace stays open, and anybody's next compilation would write it to ./.json.
+            nvrtc.run(f"__global__ void k() {{}} // {folder}", "end.cu", "k", {}, [option])
+            raise
         events = json.loads(os.fsdecode(Path(folder, "trace.json").read_bytes()))["traceEvents"]
     opened.update(e["args"]["detail"] for e in events if e.get("name") == "Processing Header File")
     if not opened:  # It always has its own, so the trace's format has changed.

@@ -81,7 +81,7 @@ def define_op(
         return (launch, False) if route in (Route.KERNEL, Route.NCCL) else (reference, True)
 
     def lower(ctx: mlir.LoweringRuleContext, *operands: jax.Array, **static: Any) -> Results:
-        if sharding and not all(x.size for x in operands):
+        if sharding and not all(x.size for x in [*operands, *ctx.avals_out]):
             record_route(name, operands, Route.NONE, _NO_WORK)
             return [jnp.zeros(x.shape, x.dtype, out_sharding=sharding_of(x)) for x in ctx.avals_out]
         if sharding:
@@ -104,7 +104,8 @@ def define_op(
             return add_batch(primitive, operands, dims, **static)
         if peers and axis.spmd_name:
             # The loop maps every result, also one that no mapped operand affects.
-            operands = [varying_over(x, frozenset(axis.spmd_name)) for x in operands]
+            varying = frozenset().union(*(jax.typeof(x).mat.varying for x in operands))
+            operands = [varying_over(x, varying.intersection(axis.spmd_name)) for x in operands]
         return _bind_each(primitive, operands, dims, **static)
 
     def refuse_derivative(*_: object, **static: Any) -> None:

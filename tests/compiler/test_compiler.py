@@ -317,3 +317,11 @@ def test_read_only_cache(tmp_path):
     prefix = ["setpriv", "--bounding-set=-dac_override"] if os.geteuid() == 0 else []
     log = lower_in_a_process(tmp_path, 1, 2, prefix=prefix).stderr
     assert log.count("compiled fill") == log.count("cannot cache kernel fill") == 1
+
+
+def test_a_failed_compilation_leaves_no_trace_for_the_next_to_write(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(CompileError):
+        Source("k", "__global__ void k() { missing(); }", "<source>").build(90, "")
+    nvidia.compile_source(f"__global__ void k() {{}} // {uuid.uuid4()}", "a.cu", "k", {}, [])
+    assert not list(tmp_path.iterdir())

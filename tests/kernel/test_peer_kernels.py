@@ -1,4 +1,4 @@
-"""Users' collective kernels: tracing, lowering and references. test_distributed.py runs them."""
+"""Users' collective kernels: tracing, lowering and references. tests/distributed runs them."""
 
 import re
 import subprocess
@@ -47,6 +47,14 @@ def test_every_shared_buffer_is_in_collective_memory():
         places = ",".join(f"{at}:{space}" for at in range(count))
         assert f'{side}_memory_spaces = "{{{places}}}"' in text
     assert re.search(r"nccl_version = 2\d{4} ", text)
+
+
+def test_vmap_that_names_an_idle_mesh_axis():
+    shift = jax.vmap(lambda row: ring_shift(row, axis_name="x"), spmd_axis_name="y")
+    mesh = Mesh(np.reshape(jax.devices("cpu"), (2, 2)), ("x", "y"))
+    x = np.arange(256, dtype=np.float32).reshape(4, 64)
+    got = jax.jit(jax.shard_map(shift, mesh=mesh, in_specs=P("x"), out_specs=P("x")))(x)
+    np.testing.assert_array_equal(got, np.roll(x, 2, 0))
 
 
 def test_results_vary_over_the_team():

@@ -93,6 +93,7 @@ _unfused_p = define_op(
         "to keep it fused, shard the weights by their columns"
     ),
     fallback=Route.SEPARATE,
+    needs_hopper=False,
 )
 
 

@@ -455,3 +455,9 @@ def test_random_data_is_rounded_once(dtype):
         bound = abs(want) * float(jnp.finfo(dtype).eps) / 2 + 1e-2
         assert np.all(abs(np.float32(result) - want) <= bound)
     assert_equal(passes(*arrays, sizes), got)
+
+
+def test_gradient_of_no_weights(platform):
+    x, w = np.ones((8, 16), jnp.bfloat16), np.ones((0, 16, 8), jnp.bfloat16)
+    gradient = jax.grad(lambda w: ragged_dot(x, w, np.int32([3, 5]), group_offset=1).sum())
+    assert gradient(w).shape == w.shape and "jax_ext_launch" not in lower_for_gpu(gradient, w)
