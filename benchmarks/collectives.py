@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-import thread_ranks
-from thread_ranks import AXIS, BLOCKS, Rank, cuda, nccl
 from thread_timing import NCCL_SUM, Timer, Times, allocate_for_each_way, announce, medians
 
 import jax_ext
 from jax_ext import _native
+from jax_ext._testing import threads
+from jax_ext._testing.threads import AXIS, BLOCKS, Rank, cuda, nccl
 
 SIZES = [1 << power for power in range(10, 27, 2)]
 SMALL_BYTES, SMALL_TARGET, LARGE_TARGET = 256 << 10, 0.75, 1.05
@@ -66,7 +66,7 @@ class Case(NamedTuple):
 def make_case(name: str, size: int, values: np.ndarray) -> Case:
     ranks = len(values)
     inputs = values[:, : size // 4 // (ranks if name == "all-gather" else 1)]
-    return Case(name, size, inputs, thread_ranks.lower(OPERATIONS[name].ours, ranks, inputs[0]))
+    return Case(name, size, inputs, threads.lower(OPERATIONS[name].ours, ranks, inputs[0]))
 
 
 def contenders(rank: Rank, case: Case, buffers: dict[str, list[int]], calls: int) -> dict[str, Any]:
@@ -109,7 +109,7 @@ def measure(rank: Rank, cases: list[Case]) -> list[Times]:
 
 
 def report(ranks: int, cases: list[Case]) -> None:
-    by_rank = thread_ranks.run(ranks, lambda rank: measure(rank, cases))
+    by_rank = threads.run(ranks, lambda rank: measure(rank, cases))
     for case, *results in zip(cases, *by_rank, strict=True):
         ours, windows, plain = medians(results).values()
         ratio = ours / min(windows, plain)
@@ -125,7 +125,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--ranks", type=int, nargs="+", default=[2, 4, 8])
     options = parser.parse_args()
-    thread_ranks.start()
+    threads.start()
     announce(max(options.ranks), BLOCKS)
     print("ranks operation         KiB     ours  windows    plain  ratio target")
     random = np.random.default_rng(0)

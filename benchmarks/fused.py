@@ -14,8 +14,6 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-import thread_ranks
-from thread_ranks import AXIS, Rank, Step, cuda, nccl
 from thread_timing import NCCL_SUM, Timer, Times, allocate_for_each_way, announce, medians
 
 import jax_ext
@@ -27,6 +25,8 @@ from jax_ext._kernel.launch import Builtin
 from jax_ext._ops.collective_matmul import launch
 from jax_ext._ops.matmul.launch import multiply
 from jax_ext._ops.psum_rms_norm.launch import norm_constants, norm_problem, row_split
+from jax_ext._testing import threads
+from jax_ext._testing.threads import AXIS, Rank, Step, cuda, nccl
 
 ROWS, HIDDEN, WIDTH = 1024, 8192, 28672  # Llama-3-70B's MLP, with these rows on each rank.
 NORM_ROWS = (1, 32, 128)
@@ -87,7 +87,7 @@ class Arena:
 
 
 def lower(function: Callable[..., Any], ranks: int, *shapes: tuple[int, ...]) -> Any:
-    return thread_ranks.lower(function, ranks, *(jax.ShapeDtypeStruct(s, BF16) for s in shapes))
+    return threads.lower(function, ranks, *(jax.ShapeDtypeStruct(s, BF16) for s in shapes))
 
 
 def collective(way: str, ours: Any, name: str, x: int, y: int, count: int, rank: Rank) -> Any:
@@ -98,9 +98,9 @@ def collective(way: str, ours: Any, name: str, x: int, y: int, count: int, rank:
 
 
 def plain_products(m: int, n: int, k: int, budget: int) -> list[Any]:
-    problem, form = Problem(m, n, k), DenseParams(False, False, False, BF16)
+    problem, params = Problem(m, n, k), DenseParams(False, False, False, BF16)
     tilings = {choose(problem, budget) for choose in (choose_tiling, launch.choose_resident_tiling)}
-    plain = functools.partial(multiply, params=form, multiprocessors=budget)
+    plain = functools.partial(multiply, params=params, multiprocessors=budget)
     return [lower(functools.partial(plain, tiling=t), 1, (m, k), (k, n)) for t in tilings]
 
 
@@ -273,7 +273,7 @@ def measure(rank: Rank, cases: Sequence[Case]) -> list[Times]:
 
 
 def report(ranks: int, cases: Sequence[Case]) -> None:
-    by_rank = thread_ranks.run(ranks, lambda rank: measure(rank, cases))
+    by_rank = threads.run(ranks, lambda rank: measure(rank, cases))
     for case, *results in zip(cases, *by_rank, strict=True):
         times = medians(results)
         for subject, peer, most in case.targets:
@@ -289,8 +289,8 @@ def report(ranks: int, cases: Sequence[Case]) -> None:
 
 def set_up(ranks: int) -> int:
     """Returns a rank's budget: all multiprocessors, or a power of two if ranks share a GPU."""
-    thread_ranks.start()
-    count = thread_ranks.driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT
+    threads.start()
+    count = threads.driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT
     budget, sharers = cuda("cuDeviceGetAttribute", count, 0), -(-ranks // cuda("cuDeviceGetCount"))
     if sharers > 1:
         budget = 1 << (budget // sharers).bit_length() - 1

@@ -4,7 +4,6 @@ import argparse
 import sys
 import time
 from collections.abc import Callable
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -13,9 +12,7 @@ from jax import P
 
 import jax_ext
 from jax_ext import _native
-
-sys.path.append(str(Path(__file__).parent.parent / "examples"))
-import local_ranks
+from jax_ext._testing import processes
 
 FEW, MANY = 20, 220
 TARGET_US = 10
@@ -90,4 +87,4 @@ def measure(_: argparse.Namespace) -> None:
 
 
 if __name__ == "__main__":
-    local_ranks.main(measure, argparse.ArgumentParser(description=__doc__))
+    processes.main(measure, argparse.ArgumentParser(description=__doc__))

@@ -18,17 +18,17 @@ def main() -> None:
     parser.add_argument("--most", type=int, default=12, help="tilings to time for each shape")
     options = parser.parse_args()
     timing.start()
-    form = DenseParams(False, False, False, np.dtype("bfloat16"))
+    params = DenseParams(False, False, False, np.dtype("bfloat16"))
     for shape in options.shapes:
         m, n, k = map(int, shape.split("x"))
-        problem = form.problem((m, k), (k, n))
+        problem = params.problem((m, k), (k, n))
         estimates = {
             tiling: estimated_microseconds(problem, tiling, jax_ext.multiprocessor_count())
             for tiling in candidates(problem)
         }
         sets = timing.random_inputs([(m, k), (k, n)], "bfloat16")
         for tiling in sorted(estimates, key=estimates.__getitem__)[: options.most]:
-            program = timing.over_sets(functools.partial(multiply, params=form, tiling=tiling))
+            program = timing.over_sets(functools.partial(multiply, params=params, tiling=tiling))
             (measured,) = timing.device_microseconds({"ours": program}, sets, rounds=1).values()
             print(f"{shape} {tiling}: {measured:.1f} us, estimated {estimates[tiling]:.1f}")
 

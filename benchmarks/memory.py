@@ -3,10 +3,8 @@
 import argparse
 import functools
 import statistics
-import sys
 import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -15,9 +13,7 @@ import timing
 from jax import P
 
 import jax_ext
-
-sys.path.append(str(Path(__file__).parent.parent / "examples"))
-import local_ranks
+from jax_ext._testing import processes
 
 ALLOCATION_TARGET_US, SHARING_TARGET = 200, 2.0
 
@@ -78,4 +74,4 @@ def measure(_: argparse.Namespace) -> None:
 
 
 if __name__ == "__main__":
-    local_ranks.main(measure, argparse.ArgumentParser(description=__doc__))
+    processes.main(measure, argparse.ArgumentParser(description=__doc__))

@@ -8,7 +8,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from thread_ranks import Rank, cuda, nccl
+
+from jax_ext._testing.threads import Rank, cuda, nccl
 
 ROUNDS = 21
 NCCL_SUM, _NCCL_SYMMETRIC = 0, 1
@@ -56,7 +57,7 @@ class Timer:
         cuda("cuEventRecord", self.start, rank.stream)
         rank.replay(graph)
         cuda("cuEventRecord", self.stop, rank.stream)
-        rank.meet()
+        rank.rendezvous()
         self.gate.value += 1
         rank.settle()
         return 1e3 * cuda("cuEventElapsedTime", self.start, self.stop)

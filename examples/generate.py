@@ -14,13 +14,15 @@ import jax
 import jax.numpy as jnp
 import llama
 import llama_checkpoint
-import local_ranks
 import numpy as np
 import plain_llama
 from jax import P
 from jax.sharding import Mesh
-from reporting import describe_devices, describe_kernels, say
+from reporting import describe_devices, describe_kernels
 from sharding import shard
+
+from jax_ext._testing import processes
+from jax_ext._testing.processes import say
 
 # Rounding errors depend on the weights and the depth, so the limit is a multiple of plain JAX's
 # own in bfloat16. On the CPU, ours are 0.4 to 0.9 times those.
@@ -140,12 +142,12 @@ def main() -> None:
         default=llama_checkpoint.DEFAULT_MODEL,
         help="a folder, or a name on the Hugging Face hub (default: %(default)s)",
     )
-    parser.add_argument("--layers", type=local_ranks.positive, help="keep only the first so many")
+    parser.add_argument("--layers", type=processes.positive, help="keep only the first so many")
     parser.add_argument("--prompt", default="What is the capital of France?")
     parser.add_argument(
-        "--tokens", type=local_ranks.positive, default=64, help="the most to generate (default: 64)"
+        "--tokens", type=processes.positive, default=64, help="the most to generate (default: 64)"
     )
-    local_ranks.main(run, parser, before_ranks=load)
+    processes.main(run, parser, before_ranks=load)
 
 
 if __name__ == "__main__":

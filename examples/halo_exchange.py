@@ -5,11 +5,11 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
-import local_ranks
 import numpy as np
 from jax import P, lax
 
 import jax_ext
+from jax_ext._testing import processes
 
 AXIS = "rows"
 ROWS, COLUMNS, STEPS = 64, 1000, 10
@@ -90,10 +90,9 @@ def run(_: argparse.Namespace) -> None:
     got = jax.jit(split)(jax.make_array_from_callback(start.shape, sharding, start.__getitem__))
     for shard in got.addressable_shards:
         np.testing.assert_allclose(shard.data, want[shard.index], rtol=1e-6)
-    if jax.process_index() == 0:
-        route = "the kernel" if jax.default_backend() == "gpu" else "the reference, without a GPU"
-        print(f"{STEPS} steps on {ranks} x {ROWS} rows with {route} match one device.")
+    route = "the kernel" if jax.default_backend() == "gpu" else "the reference, without a GPU"
+    processes.say(f"{STEPS} steps on {ranks} x {ROWS} rows with {route} match one device.")
 
 
 if __name__ == "__main__":
-    local_ranks.main(run, argparse.ArgumentParser(description=__doc__))
+    processes.main(run, argparse.ArgumentParser(description=__doc__))

@@ -15,13 +15,14 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import local_ranks
 import numpy as np
 from jax import P, lax
-from reporting import describe_devices, describe_kernels, relative_error, say
+from reporting import describe_devices, describe_kernels, relative_error
 from sharding import shard
 
 import jax_ext
+from jax_ext._testing import processes
+from jax_ext._testing.processes import say
 
 AXIS = "expert"
 # bfloat16 rounds by up to 2**-9, and a value is rounded a handful of times on its way.
@@ -226,9 +227,9 @@ def run(options: argparse.Namespace) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--tokens", type=local_ranks.positive, help="of all ranks together")
-    parser.add_argument("--steps", type=local_ranks.positive, default=8)
-    local_ranks.main(run, parser)
+    parser.add_argument("--tokens", type=processes.positive, help="of all ranks together")
+    parser.add_argument("--steps", type=processes.positive, default=8)
+    processes.main(run, parser)
 
 
 if __name__ == "__main__":

@@ -8,12 +8,6 @@ import jax
 import numpy as np
 
 
-def say(*words: object, end: str = "\n") -> None:
-    """Prints on the first rank alone."""
-    if jax.process_index() == 0:
-        print(*words, end=end, flush=True)
-
-
 def relative_error(got: jax.Array, want: jax.Array) -> float:
     """The worst among this process's shards. NaN stays NaN, and zeros must be exact."""
     reference, tiny = np.asarray(want, np.float32), 1e-30

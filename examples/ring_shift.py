@@ -4,10 +4,10 @@ import argparse
 
 import jax
 import jax.numpy as jnp
-import local_ranks
 from jax import P, lax
 
 import jax_ext
+from jax_ext._testing import processes
 
 SOURCE = """
 #include <jax_ext/collective.cuh>
@@ -52,10 +52,9 @@ def run(_: argparse.Namespace) -> None:
         return jax_ext.psum(jnp.sum(received != steps + (rank - 1) % ranks), "ring")
 
     assert count_wrong() == 0
-    if jax.process_index() == 0:
-        route = "the kernel" if jax.default_backend() == "gpu" else "the reference, without a GPU"
-        print(f"Shifted round a ring of {ranks} with {route}.")
+    route = "the kernel" if jax.default_backend() == "gpu" else "the reference, without a GPU"
+    processes.say(f"Shifted round a ring of {ranks} with {route}.")
 
 
 if __name__ == "__main__":
-    local_ranks.main(run, argparse.ArgumentParser(description=__doc__))
+    processes.main(run, argparse.ArgumentParser(description=__doc__))

@@ -8,11 +8,11 @@ import functools
 
 import jax
 import jax.numpy as jnp
-import local_ranks
 import numpy as np
 from jax import P, lax
 
 import jax_ext
+from jax_ext._testing import processes
 
 AXIS = "ring"
 WORDS = 256
@@ -95,11 +95,10 @@ def run(options: argparse.Namespace) -> None:
     if jax.default_backend() == "gpu":
         assert mailbox.addressable_data(0).unsafe_buffer_pointer() == address
         route = f"the kernel, and the mailbox is still at {address:#x}"
-    if jax.process_index() == 0:
-        print(f"{options.steps} steps round a ring of {ranks} with {route}.")
+    processes.say(f"{options.steps} steps round a ring of {ranks} with {route}.")
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=local_ranks.positive, default=200)
-    local_ranks.main(run, parser)
+    parser.add_argument("--steps", type=processes.positive, default=200)
+    processes.main(run, parser)

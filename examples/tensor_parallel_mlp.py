@@ -13,13 +13,13 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import local_ranks
 import numpy as np
 from jax import P, lax
 from reporting import describe_devices, describe_kernels, relative_error
 from sharding import shard
 
 import jax_ext
+from jax_ext._testing import processes
 
 AXIS = "model"
 # bfloat16 rounds by up to 2**-9, and a value is rounded a handful of times on its way.
@@ -147,11 +147,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--checkpoint", type=Path, help="a Llama-style safetensors file")
     parser.add_argument("--layer", type=int, default=0, help="the checkpoint's layer (default: 0)")
-    parser.add_argument("--tokens", type=local_ranks.positive, help="rows of the input")
+    parser.add_argument("--tokens", type=processes.positive, help="rows of the input")
     parser.add_argument(
         "--sequence-parallel", action="store_true", help="split the tokens too, and fuse"
     )
-    local_ranks.main(run, parser)
+    processes.main(run, parser)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The fused operations' rules and lowering, and their kernels across processes."""
+"""Settings, markers and fixtures for all the tests."""
 
 import functools
 import os
@@ -8,7 +8,6 @@ from contextlib import ExitStack
 from types import SimpleNamespace
 
 import jax
-import local_ranks
 import pytest
 from support import seats
 from support.programs import run_python
@@ -17,6 +16,7 @@ from jax_ext._base import devices
 from jax_ext._base.devices import why_not_hopper
 from jax_ext._dispatch.route import _warn_once
 from jax_ext._kernel import lowering
+from jax_ext._testing import processes
 
 # Strict makes a GPU test fail if it takes the lax route.
 os.environ["JAX_EXT_STRICT"] = "1"
@@ -49,7 +49,7 @@ def pytest_collection_modifyitems(items):
         if marker := item.get_closest_marker("several_gpus"):
             item.add_marker(pytest.mark.gpu)
             if gpus < (least := marker.kwargs.get("least", 2)):
-                reason = f"needs {least} Hopper GPUs; tests/virtual_gpus.py makes them of one"
+                reason = f"needs {least} Hopper GPUs; jax_ext._testing.virtual_gpus can serve"
                 item.add_marker(pytest.mark.skip(reason=reason))
         elif item.get_closest_marker("gpu") and not gpus:
             item.add_marker(pytest.mark.skip(reason="needs a Hopper GPU"))
@@ -122,7 +122,7 @@ def run_ranks(default_device, tmp_path):
     def run(body, ranks, *, deadline_s=240, environment=None, expect_failure=False):
         paths = [tmp_path / f"rank{rank}.log" for rank in range(ranks)]
         with seats.taken(ranks), ExitStack() as files:
-            codes = local_ranks.run(
+            codes = processes.run(
                 rank_main(body),
                 ranks,
                 gpus=jax.device_count() if default_device.platform == "gpu" else 0,

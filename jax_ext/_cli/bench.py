@@ -14,6 +14,7 @@ from jax.sharding import Mesh
 import jax_ext
 from jax_ext import _native
 from jax_ext._cli import bench_cases, job, libraries, timing
+from jax_ext._testing.processes import say
 
 _TOLERANCE = 0.03  # In norm. NCCL rounds a 16-bit sum at each step.
 _SHARED = "The ranks take turns on a shared GPU, so these times say nothing about separate GPUs."
@@ -31,8 +32,8 @@ def run(operations: Collection[str], json_path: Path | None) -> int:
     if not why_not_all:
         cases += bench_cases.fused(ranks)
 
-    job.say(f"JAX {jax.__version__} on {job.describe(hardware)}")
-    job.say("\n" + _COLUMNS.format("operation", "size", "ours, us", "lax, us", "lax/ours", ""))
+    say(f"JAX {jax.__version__} on {job.describe(hardware)}")
+    say("\n" + _COLUMNS.format("operation", "size", "ours, us", "lax, us", "lax/ours", "").rstrip())
     rows = []
     with jax_ext.Runtime():
         for case in (case for case in cases if case.operation in operations):
@@ -40,13 +41,13 @@ def run(operations: Collection[str], json_path: Path | None) -> int:
                 row = _measure(case, mesh)
             row["notes"] += ["shared GPU"] * hardware["ranks_share_a_gpu"]
             rows.append(row)
-            job.say(_as_text(row))
+            say(_as_text(row).rstrip())
 
     caveats = [_SHARED] * hardware["ranks_share_a_gpu"] + [_ON_CPU] * (not job.on_gpus())
     if untimed := [name for name in operations if all(row["operation"] != name for row in rows)]:
         caveats.append(f"Not timed, as {why_not_all}: {', '.join(untimed)}.")
     for paragraph in [timing.METHOD, *caveats]:
-        job.say("\n" + textwrap.fill(paragraph, 100))
+        say("\n" + textwrap.fill(paragraph, 100))
     if json_path and jax.process_index() == 0:
         report = {
             "hardware": hardware,

@@ -57,12 +57,6 @@ def start(detect: bool, coordinator: str | None, processes: int | None, index: i
         )
 
 
-def say(text: str) -> None:
-    """Prints in the first process alone."""
-    if jax.process_index() == 0:
-        print(text.rstrip(), flush=True)
-
-
 def on_gpus() -> bool:
     return jax.default_backend() == "gpu"
 

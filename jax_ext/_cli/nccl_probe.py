@@ -9,17 +9,11 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from jax_ext import _native
+from jax_ext._testing import processes
 
 TIMEOUT_SECONDS = 60
 _MARK = "answer: "  # NCCL logs to stdout too.
-_ON_LOOPBACK = {
-    "NCCL_SOCKET_IFNAME": "lo",
-    "NCCL_NET_PLUGIN": "none",
-    "NCCL_IB_DISABLE": "1",
-    "NCCL_RAS_ENABLE": "0",
-}
 _OFF_LOOPBACK = ("NCCL_COMM_ID", "NCCL_NET", "NCCL_SOCKET_FAMILY")
-_SHARING_A_GPU = {"NCCL_MULTI_RANK_GPU_ENABLE": "1", "NCCL_NVLS_ENABLE": "0"}
 
 
 class Answer(NamedTuple):
@@ -30,7 +24,8 @@ class Answer(NamedTuple):
 def ask(library: str, ordinals: Sequence[int]) -> Answer:
     """For a communicator with one rank an ordinal. Raises RuntimeError if NCCL does not answer."""
     settings = {name: value for name, value in os.environ.items() if name not in _OFF_LOOPBACK}
-    settings |= _ON_LOOPBACK | (_SHARING_A_GPU if len(set(ordinals)) < len(ordinals) else {})
+    settings |= processes.nccl_settings(share_a_gpu=len(set(ordinals)) < len(ordinals))
+    settings["NCCL_NET_PLUGIN"] = "none"
     settings["PYTHONPATH"] = os.pathsep.join(sys.path)  # So that it finds this very package.
     command = [sys.executable, "-P", "-m", __name__, library, *map(str, ordinals)]
     try:

@@ -16,6 +16,7 @@ from jax_ext import _native
 from jax_ext._cli import checks, job
 from jax_ext._cli.checks.check import Check, Needs, NotChecked, Wrong
 from jax_ext._dispatch import topology
+from jax_ext._testing.processes import say
 
 PASSED, NOT_CHECKED, FAULT = "passed", "not checked", "FAULT"
 _MOST_COMPILERS = 16
@@ -29,7 +30,7 @@ class Outcome(NamedTuple):
 
 
 def run(operations: Collection[str]) -> int:
-    job.say(f"JAX {jax.__version__} on {job.describe(job.hardware())}")
+    say(f"JAX {jax.__version__} on {job.describe(job.hardware())}")
     planned = _plan(operations)
     outcomes = [Outcome(NOT_CHECKED, "an earlier fault ended the run")] * len(planned)
     # Most of the time goes to NVRTC, which leaves the GIL alone.
@@ -125,12 +126,12 @@ def _report(done: list[Check], outcomes: list[Outcome]) -> int:
         reason = outcome.reason.partition("\n")[0]
         rows[check.names[0], outcome.status, reason].append(check.case)
     for (name, status, reason), cases in rows.items():
-        job.say(f"{status:13}{name:21}{'; '.join(cases)}{f': {reason}' * bool(reason)}")
+        say(f"{status:13}{name:21}{'; '.join(cases)}{f': {reason}' * bool(reason)}")
     counts = collections.Counter(outcome.status for outcome in outcomes)
     print(f"\n{counts[PASSED]} passed, {counts[NOT_CHECKED]} not checked, {counts[FAULT]} faults.")
     hosts = topology.host_count()
     if hosts > 1 and not any(map(job.spans_hosts, job.meshes())):
-        job.say(f"Nothing ran across hosts, as {hosts} do not divide into teams of 2 to 8.")
+        say(f"Nothing ran across hosts, as {hosts} do not divide into teams of 2 to 8.")
     if not job.on_gpus():
-        job.say("JAX_PLATFORMS is cpu, so this checked only the lax route, and no kernel.")
+        say("JAX_PLATFORMS is cpu, so this checked only the lax route, and no kernel.")
     return int(counts[FAULT] > 0 or counts[PASSED] == 0)

@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
-import thread_ranks
 from ops.collective_matmul.cases import expect_gathered, expect_scattered, gather, scatter
 from ops.collectives.cases import ALGORITHMS
 from ops.psum_rms_norm.cases import expect_norm, norm
@@ -14,6 +13,7 @@ from support.arrays import BF16, whole_numbers
 
 import jax_ext
 from jax_ext import _native
+from jax_ext._testing import threads
 
 
 class Recording(NamedTuple):
@@ -44,7 +44,7 @@ def _record(function, variants, *, scratch=0, order=None, rounded=0, updated=Non
         images.append([np.hstack([*inputs, *middle, spare]) for middle in (poison, outputs)])
     starts = list(itertools.accumulate((x.shape[1] for x in [*inputs, *outputs]), initial=0))
     return Recording(
-        thread_ranks.lower(function, len(operands[0]), *(x[0] for x in operands)),
+        threads.lower(function, len(operands[0]), *(x[0] for x in operands)),
         np.ascontiguousarray(np.moveaxis(images, 2, 0)),
         (starts[len(inputs)], starts[-1], starts[len(inputs) + rounded]),
         starts if order is None else [starts[at] for at in order],
@@ -100,11 +100,11 @@ def _ragged(ranks, rows, width):
 
 def fused_recordings(ranks):
     found = []
-    # With few blocks, each has several tiles and a shard several bands.
-    for budget, shape in [(thread_ranks.BLOCKS, (40, 136, 72)), (3, (136, 264, 640))]:
+    # With few blocks, each has several tiles and a shard several K chunks.
+    for budget, shape in [(threads.BLOCKS, (40, 136, 72)), (3, (136, 264, 640))]:
         with jax_ext.collective_tuning(max_multiprocessors=budget):
             found += [*_products(ranks, *shape), *_ragged(ranks, *shape[:2])]
     for settings, shape in itertools.product(ALGORITHMS, [(1, 4096), (19, 1000)]):
-        with jax_ext.collective_tuning(max_multiprocessors=thread_ranks.BLOCKS, **settings):
+        with jax_ext.collective_tuning(max_multiprocessors=threads.BLOCKS, **settings):
             found.append(_norm(ranks, *shape))
     return found

@@ -10,19 +10,19 @@ import time
 import numpy as np
 import pytest
 import symmetric_mailbox
-import thread_ranks
 from ops.collectives.cases import ALGORITHMS
 from support.programs import eventually, run_python
-from thread_ranks import AXIS, cuda, nccl
 
 import jax_ext
 from distributed.fused_recordings import fused_recordings
 from distributed.thread_stress import SLOT_BYTES, Workload, helpers, make_call, stress
 from jax_ext import _native
+from jax_ext._testing import threads
+from jax_ext._testing.threads import AXIS, cuda, nccl
 
 
 def run_threads(body, ranks, **settings):
-    code = f"import {__name__} as t; t.thread_ranks.start(); t.{body.__name__}({ranks})"
+    code = f"import {__name__} as t; t.threads.start(); t.{body.__name__}({ranks})"
     run = run_python("-P", "-c", code, env=os.environ | settings)
     sys.stdout.write(run.stdout + run.stderr)
     return run
@@ -54,7 +54,7 @@ def lower_set_counters(ranks):
         args = [jax_ext.Team(AXIS), value]
         return jax_ext.Launch(args=args, outputs=value, grid=_native.MAILBOX_BLOCKS, block=32)
 
-    return thread_ranks.lower(set_counters, ranks, np.zeros(1, np.uint32))
+    return threads.lower(set_counters, ranks, np.zeros(1, np.uint32))
 
 
 def counters_wrap(ranks):
@@ -74,7 +74,7 @@ def counters_wrap(ranks):
                 rank.run(program)
         work.assert_right(2 * 5 * len(calls))
 
-    thread_ranks.run(ranks, body)
+    threads.run(ranks, body)
 
 
 def allocations_come_and_go(ranks):
@@ -92,7 +92,7 @@ def allocations_come_and_go(ranks):
             nccl("ncclMemFree", base)
         work.assert_right(70)
 
-    thread_ranks.run(ranks, body)
+    threads.run(ranks, body)
 
 
 def communicators_are_replaced(ranks):
@@ -111,7 +111,7 @@ def communicators_are_replaced(ranks):
 
     with jax_ext.Runtime():
         for destroy in (True, True, False, True):
-            thread_ranks.run(ranks, functools.partial(body, destroy=destroy))
+            threads.run(ranks, functools.partial(body, destroy=destroy))
         assert jax_ext.memory_stats()["windows"]
     eventually(lambda: not any(jax_ext.memory_stats().values()))
 
@@ -121,10 +121,10 @@ def _mailboxes(ranks):
     symmetric_mailbox.AXIS, words = AXIS, symmetric_mailbox.WORDS
     box = np.zeros(symmetric_mailbox.HEADER + 2 * words, np.uint32)
     box[: symmetric_mailbox.HEADER] = 2**32 - 1000  # So that the counters wrap.
-    call = thread_ranks.lower(symmetric_mailbox.pass_on, ranks, box, box[:words])
+    call = threads.lower(symmetric_mailbox.pass_on, ranks, box, box[:words])
     gpus = [rank % cuda("cuDeviceGetCount") for rank in range(ranks)]
-    thread_ranks._nccl_library()
-    return call, box, _native.allocate_symmetric(0, gpus, box.nbytes, 0, lambda note: [note])
+    threads._nccl_library()
+    return call, box, _native.allocate_symmetric(0, gpus, box.nbytes, 0, lambda message: [message])
 
 
 def mailbox_without_barriers(ranks, steps=5000, batch=100):
@@ -148,7 +148,7 @@ def mailbox_without_barriers(ranks, steps=5000, batch=100):
         got = rank.read(received, sent[0].size, np.uint32).reshape(steps, -1)
         assert not got[0].any() and (got[1:] == sent[rank.index - 1, :-1]).all()
 
-    thread_ranks.run(ranks, body)
+    threads.run(ranks, body)
 
 
 @pytest.mark.gpu
@@ -173,7 +173,7 @@ def _one_rank_strays(settings, launches):
             (other if rank.index else right).execute(rank.stream)
         cuda("cuStreamSynchronize", rank.stream)
 
-    thread_ranks.run(2, body)
+    threads.run(2, body)
 
 
 def wait_alone(_):
@@ -189,7 +189,7 @@ def wait_alone(_):
             program.execute(rank.stream)
         cuda("cuStreamSynchronize", rank.stream)
 
-    thread_ranks.run(2, body)
+    threads.run(2, body)
 
 
 def push_alone(_):

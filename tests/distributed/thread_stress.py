@@ -7,13 +7,13 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
-import thread_ranks
 from ops.collectives.cases import ALGORITHMS
-from thread_ranks import AXIS, BLOCKS, cuda
 
 import jax_ext
 from distributed.fused_recordings import Recording, fused_recordings
 from jax_ext import _native
+from jax_ext._testing import threads
+from jax_ext._testing.threads import AXIS, BLOCKS, cuda
 
 ELEMENTS = ["uint32", "float32", "bfloat16"]
 PROGRAMS, STEPS, PLACES = 20, 50, 2
@@ -40,7 +40,7 @@ def make_call(ranks, pattern, element, count, settings):
         (ranks, count) if pattern in (1, 3) else (count,), ELEMENTS[element]
     )
     with jax_ext.collective_tuning(max_blocks=BLOCKS, **settings):
-        return Call(pattern, element, count, thread_ranks.lower(function, ranks, shape))
+        return Call(pattern, element, count, threads.lower(function, ranks, shape))
 
 
 def helper(name, ranks):
@@ -48,7 +48,7 @@ def helper(name, ranks):
     def call(*buffers):
         return jax_ext.Launch(args=buffers, outputs=buffers[-1], grid=8, block=512)
 
-    return thread_ranks.lower(call, ranks, *[np.zeros(1, np.uint16)] * 4)
+    return threads.lower(call, ranks, *[np.zeros(1, np.uint16)] * 4)
 
 
 class Workload:
@@ -129,7 +129,7 @@ def stress(ranks, total=100_000):
             rank.settle()
             counters = _native.counters()
             used = cuda("cuMemGetInfo"), counters["windows"], counters["workspace_bytes"]
-            rank.meet()
+            rank.rendezvous()
             return used
 
         rank.settle()
@@ -148,6 +148,6 @@ def stress(ranks, total=100_000):
         assert usage() == early
         work.assert_right(total)
 
-    thread_ranks.run(ranks, body)
+    threads.run(ranks, body)
     assert _native.counters()["table_updates"] > total // STEPS, "peers' buffers hardly moved"
     print(f"{total} calls on {ranks} ranks were right")

@@ -213,13 +213,12 @@ def test_two_gpu_processes(run_ranks, body):
 
 def free_gpu_bytes():
     """Once both processes have got here."""
-    meet = multihost_utils.sync_global_devices
-    meet("before")
+    multihost_utils.sync_global_devices("before")
     driver.cuCtxSetCurrent(
         driver.cuDevicePrimaryCtxRetain(jax.local_devices()[0].local_hardware_id)[1]
     )
     status, free, _ = driver.cuMemGetInfo()
-    meet("after")
+    multihost_utils.sync_global_devices("after")
     assert not status
     return free
 

@@ -6,7 +6,6 @@ import re
 from types import SimpleNamespace
 
 import jax
-import local_ranks
 import numpy as np
 import pytest
 from support import seats
@@ -15,14 +14,16 @@ from support.programs import run_python
 import jax_ext
 from jax_ext._cli import bench_cases, checks, doctor, job, libraries, nccl_probe
 from jax_ext._cli.main import main
+from jax_ext._testing import processes
 
 # It joins the job itself, by the flags.
-ONE_OF_A_JOB = f"""
-import os, runpy, sys
+ONE_OF_A_JOB = """
+import os, sys
 import jax, jax_ext
 from jax_ext._cli.main import main
+from jax_ext._testing.processes import keep_cpu_collectives_on_loopback
 
-runpy.run_path({local_ranks.__file__!r})["keep_cpu_collectives_on_loopback"]()
+keep_cpu_collectives_on_loopback()
 port, count, index, os.environ["JAX_LOCAL_DEVICE_IDS"] = os.environ["LOCAL_RANKS"].split()
 exec(os.environ["BEFORE"])
 flags = ["--coordinator", "127.0.0.1:" + port, "--processes", count, "--process-id", index]
@@ -38,14 +39,14 @@ def command(*arguments, **settings):
 def as_a_job(default_device, tmp_path):
     """Runs a command in several processes. Returns their exit codes, and process 0's output."""
 
-    def run(processes, *arguments, before=""):
-        with seats.taken(processes), (tmp_path / "first.log").open("w+") as log:
-            codes = local_ranks.run(
+    def run(ranks, *arguments, before=""):
+        with seats.taken(ranks), (tmp_path / "first.log").open("w+") as log:
+            codes = processes.run(
                 ["-P", "-c", ONE_OF_A_JOB, *map(str, arguments)],
-                processes,
+                ranks,
                 gpus=jax.device_count() if default_device.platform == "gpu" else 0,
                 deadline_s=280,
-                logs=[log, *[None] * (processes - 1)],
+                logs=[log, *[None] * (ranks - 1)],
                 environment={"BEFORE": before},
             )
             log.seek(0)

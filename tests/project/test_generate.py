@@ -208,11 +208,8 @@ def test_a_wrong_rotation_is_caught(model, patch_llama):
         generate.check(request, answer_to(request))
 
 
-def test_a_sum_that_lacks_a_rank_fails_the_run(model, tmp_path):
-    script = tmp_path / "faulty.py"
-    script.write_text(f"""
-import sys
-sys.path.insert(0, {str(GENERATE.parent)!r})
+def test_a_sum_that_lacks_a_rank_fails_the_run(model):
+    faulty = """
 import generate, jax, jax_ext
 
 right = jax_ext.psum_rms_norm
@@ -220,8 +217,8 @@ jax_ext.psum_rms_norm = lambda x, *args, axis_name, **options: right(
     x * (jax.lax.axis_index(axis_name) < 2), *args, axis_name, **options
 )
 generate.main()
-""")
-    run = on_cpu(script, "--model", model, "--tokens", 2, "--layers", 1)
+"""
+    run = on_cpu("-P", "-c", faulty, "--model", model, "--tokens", 2, "--layers", 1)
     assert run.returncode == 1
     assert "The logits differ from plain JAX's" in run.stderr
 

@@ -5,13 +5,12 @@ import os
 import sys
 import traceback
 
-import local_ranks
-
 import jax_ext  # noqa: F401  Importing it first must not stop jax.distributed from starting.
+from jax_ext._testing import processes
 
 if __name__ == "__main__":
     sys.stdout.reconfigure(line_buffering=True)
-    local_ranks.join(heartbeat_timeout_seconds=int(os.environ.get("RANK_HEARTBEAT_S", "100")))
+    processes.join(heartbeat_timeout_seconds=int(os.environ.get("RANK_HEARTBEAT_S", "100")))
     try:
         getattr(importlib.import_module(sys.argv[1]), sys.argv[2])()
     except BaseException:

@@ -116,9 +116,9 @@ def test_shard_map(platform, check_vma):
 
 
 def test_any_letters_reach_the_kernel_in_the_right_order(monkeypatch):
-    def multiply(a, b, form):
-        y = (a.mT if form.transpose_a else a) @ (b.mT if form.transpose_b else b)
-        return y.reshape(-1, *y.shape[-2:]).sum(0) if form.sum_batch else y
+    def multiply(a, b, params):
+        y = (a.mT if params.transpose_a else a) @ (b.mT if params.transpose_b else b)
+        return y.reshape(-1, *y.shape[-2:]).sum(0) if params.sum_batch else y
 
     monkeypatch.setattr(launch, "multiply", multiply)
     rng = np.random.default_rng(0)

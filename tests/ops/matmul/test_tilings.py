@@ -29,10 +29,10 @@ def check(rng, tiling, sides, layout, dtypes, stacks=((), ()), sum_batch=False):
     a = whole_numbers(rng, (*stacks[0], m, k), dtypes[0])
     b = whole_numbers(rng, (*stacks[1], k, n), dtypes[0])
     want = np.float32(a) @ np.float32(b)
-    form = DenseParams(transpose_a, transpose_b, sum_batch, np.dtype(dtypes[1]))
-    run = functools.partial(multiply, params=form, tiling=tiling)
+    params = DenseParams(transpose_a, transpose_b, sum_batch, np.dtype(dtypes[1]))
+    run = functools.partial(multiply, params=params, tiling=tiling)
     got = poisoned(run, a.mT if transpose_a else a, b.mT if transpose_b else b)
-    assert_equal(got, (want.sum(0) if sum_batch else want).astype(form.dtype))
+    assert_equal(got, (want.sum(0) if sum_batch else want).astype(params.dtype))
 
 
 @pytest.mark.gpu
@@ -76,8 +76,8 @@ def test_random_shapes(seed):
 @pytest.mark.parametrize("tiling", [t for t in TILINGS if t.n == 256 and t.split_k <= 2], ids=name)
 def test_widest_tiles_neither_spill_nor_serialise(tiling, result):
     x = jax.ShapeDtypeStruct((4096, 4096), jnp.bfloat16)
-    form = DenseParams(False, False, False, np.dtype(result))
-    code = machine_code(functools.partial(multiply, params=form, tiling=tiling), x, x)
+    params = DenseParams(False, False, False, np.dtype(result))
+    code = machine_code(functools.partial(multiply, params=params, tiling=tiling), x, x)
     assert not spills(code)
     assert "UTMALDG" in code
     assert "UTMASTG" in code

@@ -40,20 +40,20 @@ def problems(rng, groups=9):
 @pytest.mark.gpu
 @pytest.mark.parametrize("tiling", ROW_TILINGS, ids=name)
 @pytest.mark.parametrize(
-    "form",
+    "params",
     [GroupedParams(BF16), GroupedParams(BF16, True), GroupedParams(F32)],
     ids=["nn", "nt", "f32"],
 )
-def test_rows(tiling, form):
+def test_rows(tiling, params):
     rng = np.random.default_rng(ROW_TILINGS.index(tiling))
     for rows, k, n, sizes in problems(rng):
         x, w = whole_numbers(rng, (rows, k)), whole_numbers(rng, (len(sizes), k, n))
 
         def run(x, w, sizes):
-            return multiply_rows(x, [w], [sizes], form, tiling)[0]
+            return multiply_rows(x, [w], [sizes], params, tiling)[0]
 
-        got = poisoned(run, x, w.mT if form.transpose_weights else w, sizes)
-        assert_equal(got, grouped_product(x, w, sizes).astype(form.dtype))
+        got = poisoned(run, x, w.mT if params.transpose_weights else w, sizes)
+        assert_equal(got, grouped_product(x, w, sizes).astype(params.dtype))
 
 
 @pytest.mark.gpu
@@ -71,10 +71,10 @@ def test_every_height_of_a_group():
 @pytest.mark.parametrize("grouped", [True, False])
 def test_gated(tiling, grouped):
     rng = np.random.default_rng(ROW_TILINGS.index(tiling))
-    form = GroupedParams(BF16, activation="relu", keep_factors=True)
+    params = GroupedParams(BF16, activation="relu", keep_factors=True)
     for rows, k, n, sizes in problems(rng, 9 if grouped else 1):
         x, ws = whole_numbers(rng, (rows, k)), whole_numbers(rng, (2, len(sizes), k, n))
-        got = multiply_rows(x, list(ws), [sizes] if grouped else [], form, tiling)
+        got = multiply_rows(x, list(ws), [sizes] if grouped else [], params, tiling)
         gate, up = (grouped_product(x, w, sizes if grouped else [rows]).astype(BF16) for w in ws)
         assert_equal(got, [np.maximum(gate, 0).astype(BF16) * up, gate, up])
 
@@ -140,12 +140,12 @@ SIZES = jax.ShapeDtypeStruct((8,), np.int32)
 
 
 @pytest.mark.parametrize(
-    "form",
+    "params",
     [GroupedParams(BF16), GroupedParams(F32, True), GroupedParams(BF16, False, "gelu", True)],
 )
-def test_rows_neither_spill_nor_serialise(form):
+def test_rows_neither_spill_nor_serialise(params):
     def run(x, w, sizes):
-        return multiply_rows(x, [w, w], [sizes], form, RowTiling(256, 2))
+        return multiply_rows(x, [w, w], [sizes], params, RowTiling(256, 2))
 
     assert_pipelined(machine_code(run, X, jax.ShapeDtypeStruct((8, 2048, 2048), BF16), SIZES))
 

@@ -1,4 +1,6 @@
-"""Runs `python ARGUMENTS` with one GPU that looks like N: virtual_gpus.py N ARGUMENTS
+"""Runs `python ARGUMENTS` with one GPU that looks like N.
+
+    python -m jax_ext._testing.virtual_gpus N ARGUMENTS
 
 The ranks run side by side in one process, as they do on a host with several GPUs. They share the
 GPU's memory and its context, so they show nothing of NVLink.
@@ -10,25 +12,22 @@ import sys
 import tempfile
 from pathlib import Path
 
+from jax_ext._testing import processes, threads
 
-def environment(count, folder):
+
+def environment(count: str, folder: str) -> dict[str, str]:
     """The settings to add. It builds the library in `folder`."""
     library, source = Path(folder, "virtual_gpus.so"), Path(__file__).with_suffix(".c")
     subprocess.run(["cc", "-O2", "-shared", "-fPIC", source, "-o", library], check=True)
     return {
-        "VIRTUAL_GPUS": str(count),
+        "VIRTUAL_GPUS": count,
         "LD_PRELOAD": f"{library} {os.environ.get('LD_PRELOAD', '')}",
         "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
-        # Streams that shared a hardware queue would wait for each other.
-        "CUDA_DEVICE_MAX_CONNECTIONS": "32",
-        "NCCL_MULTI_RANK_GPU_ENABLE": "1",
-        "NCCL_NVLS_ENABLE": "0",
+        **processes.nccl_settings(share_a_gpu=True),
+        **threads.SEPARATE_QUEUES,
         # All ranks' kernels of NCCL must fit on the GPU at once.
         "NCCL_MAX_NCHANNELS": "4",
         "NCCL_CGA_CLUSTER_SIZE": "0",
-        "NCCL_SOCKET_IFNAME": "lo",
-        "NCCL_RAS_ENABLE": "0",
-        "NCCL_IB_DISABLE": "1",
     }
 
 

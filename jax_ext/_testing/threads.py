@@ -8,11 +8,9 @@ import ctypes
 import functools
 import importlib.util
 import os
-import sys
 import threading
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -22,13 +20,13 @@ from jax.extend.mlir import ir
 
 import jax_ext
 from jax_ext import _native
-
-sys.path.append(str(Path(__file__).parent.parent / "examples"))
-import local_ranks
+from jax_ext._testing import processes
 
 AXIS = "x"
 # With 8 ranks, every block still has a multiprocessor to itself.
 BLOCKS = 16
+# Streams that shared a hardware queue would wait for each other.
+SEPARATE_QUEUES = {"CUDA_DEVICE_MAX_CONNECTIONS": "32"}
 
 type Step = tuple[_native.Attributes, Sequence[int]]
 
@@ -92,13 +90,13 @@ class Rank:
         cuda("cuCtxSetCurrent", cuda("cuDevicePrimaryCtxRetain", cuda("cuDeviceGet", gpu)))
         self.stream = int(cuda("cuStreamCreate", driver.CUstream_flags.CU_STREAM_NON_BLOCKING))
 
-    def meet(self) -> None:
+    def rendezvous(self) -> None:
         self._barrier.wait()
 
     def settle(self) -> None:
         """Waits until no rank has work on its GPU."""
         cuda("cuStreamSynchronize", self.stream)
-        self.meet()
+        self.rendezvous()
 
     def allocate(self, size: int) -> int:
         """Memory that can be registered as a window."""
@@ -149,9 +147,7 @@ class Rank:
 
 def start() -> None:
     """Call before anything uses CUDA or JAX's devices."""
-    # Streams that shared a hardware queue would wait for each other.
-    os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] = "32"
-    os.environ["JAX_EXT_STRICT"] = "1"
+    os.environ.update(SEPARATE_QUEUES, JAX_EXT_STRICT="1")
     jax.config.update("jax_platforms", "cpu")
     cuda("cuInit", 0)
 
@@ -159,7 +155,7 @@ def start() -> None:
 def run[T](ranks: int, body: Callable[[Rank], T]) -> list[T]:
     """Calls `body` on one thread a rank, with a new communicator. An error ends the process."""
     gpus = cuda("cuDeviceGetCount")
-    os.environ.update(local_ranks.nccl_settings(ranks, gpus))
+    os.environ.update(processes.nccl_settings(share_a_gpu=ranks > gpus))
     places = [rank % gpus for rank in range(ranks)]
     comms = (ctypes.c_uint64 * ranks)()
     nccl("ncclCommInitAll", comms, ranks, (ctypes.c_int * ranks)(*places))

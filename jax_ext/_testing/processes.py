@@ -50,10 +50,16 @@ def positive(text: str) -> int:
     return int(text)
 
 
-def nccl_settings(ranks: int, gpus: int) -> dict[str, str]:
+def say(*words: object, end: str = "\n") -> None:
+    """Prints in the first process alone."""
+    if jax.process_index() == 0:
+        print(*words, end=end, flush=True)
+
+
+def nccl_settings(*, share_a_gpu: bool) -> dict[str, str]:
     """Keeps NCCL on loopback, and lets ranks share GPUs if they must."""
     settings = {"NCCL_SOCKET_IFNAME": "lo", "NCCL_RAS_ENABLE": "0", "NCCL_IB_DISABLE": "1"}
-    if ranks > gpus:
+    if share_a_gpu:
         settings |= {"NCCL_MULTI_RANK_GPU_ENABLE": "1", "NCCL_NVLS_ENABLE": "0"}
     return settings
 
@@ -76,7 +82,7 @@ def run(
     reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
     reserved.bind(("127.0.0.1", 0))
     port = reserved.getsockname()[1]
-    settings = nccl_settings(ranks, gpus)
+    settings = nccl_settings(share_a_gpu=ranks > gpus)
     if not gpus:
         settings["JAX_PLATFORMS"] = "cpu"
     elif ranks > gpus:
