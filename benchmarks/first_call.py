@@ -7,8 +7,8 @@ import tempfile
 import time
 from pathlib import Path
 
+import harness
 import jax
-import timing
 
 import jax_ext
 
@@ -17,16 +17,13 @@ SHAPES = [(4096, 4096, 4096), (16, 4096, 14336), (1000, 3000, 5000)]
 
 
 def first_calls() -> None:
-    timing.start()
+    harness.start()
     for m, n, k in SHAPES:
-        (inputs,) = jax.block_until_ready(
-            timing.random_inputs([(m, k), (k, n)], "bfloat16", most=1)
-        )
+        (inputs,) = jax.block_until_ready(harness.random_inputs([(m, k), (k, n)], most=1))
         begin = time.perf_counter()
         jax.jit(jax_ext.matmul)(*inputs).block_until_ready()
         seconds = time.perf_counter() - begin
-        verdict = "met" if seconds < TARGET_SECONDS else "MISSED"
-        print(f"  {m}x{n}x{k}: {seconds:.2f} s (target {TARGET_SECONDS} s, {verdict})")
+        print(f"  {m}x{n}x{k}: {seconds:.2f} s {harness.below(seconds, TARGET_SECONDS, ' s')}")
 
 
 def main() -> None:

@@ -9,6 +9,8 @@ import jax
 import torch
 from jax.experimental.pallas.ops.gpu import ragged_dot_mgpu, transposed_ragged_dot_mgpu
 
+from jax_ext._testing.check import gradients
+
 type Pass = Callable[[Any, Any, Any, Any], Any]
 
 PASSES = ("forward", "dx", "dw")
@@ -16,7 +18,7 @@ PASSES = ("forward", "dx", "dw")
 
 def differentiated(product: Callable[..., jax.Array]) -> dict[str, Pass]:
     def gradient(which: int) -> Pass:
-        return lambda x, w, dy, sizes: jax.vjp(lambda *xw: product(*xw, sizes), x, w)[1](dy)[which]
+        return lambda x, w, dy, sizes: gradients(product)(x, w, sizes, dy)[which]
 
     return {
         "forward": lambda x, w, _, sizes: product(x, w, sizes),

@@ -5,14 +5,15 @@ import sys
 import time
 from collections.abc import Callable
 
+import harness
 import jax
 import jax.numpy as jnp
-import timing
 from jax import P
 
 import jax_ext
 from jax_ext import _native
 from jax_ext._testing import processes
+from jax_ext._testing.processes import say
 
 FEW, MANY = 20, 220
 TARGET_US = 10
@@ -64,26 +65,18 @@ def measure(_: argparse.Namespace) -> None:
 
     if jax.device_count() < 2:
         sys.exit("Collectives need two devices; pass --ranks 2.")
-    speaks = jax.process_index() == 0
-    if speaks:
-        timing.start()
+    harness.start()
     floor = per_call(empty, 256, graphs=False)
     launch = per_call(lone_kernel, 256, graphs=False)
-    if speaks:
-        print(
-            f"An empty FFI call takes {floor:.1f} us, and a kernel without peers {launch:.1f} us."
-        )
+    say(f"An empty FFI call takes {floor:.1f} us, and a kernel without peers {launch:.1f} us.")
     for algorithm, count in [("push", 256), ("direct", 1 << 20)]:
         for graphs in (False, True):
             ours = per_call(lambda x: jax_ext.psum(x, "x"), count, graphs)
-            verdict = "met" if ours - floor < TARGET_US else "MISSED"
-            if speaks:
-                print(
-                    f"psum, {algorithm}, {'in' if graphs else 'without'} command buffers: "
-                    f"{ours:.1f} us, {ours - floor:.1f} above an empty call's {floor:.1f} "
-                    f"(target {TARGET_US}, {verdict})",
-                    flush=True,
-                )
+            say(
+                f"psum, {algorithm}, {'in' if graphs else 'without'} command buffers: "
+                f"{ours:.1f} us, {ours - floor:.1f} above an empty call's {floor:.1f}",
+                harness.below(ours - floor, TARGET_US),
+            )
 
 
 if __name__ == "__main__":

@@ -5,15 +5,14 @@ import functools
 import itertools
 from collections.abc import Callable
 
+import harness
 import jax
-import jax.numpy as jnp
-import timing
 from jax.experimental.pallas.ops.gpu import hopper_matmul_mgpu as pallas
 
-import jax_ext
+from jax_ext._testing import cases
+from jax_ext._testing.check import gradients
 
-type Product = Callable[[jax.Array, jax.Array], jax.Array]
-
+CASE = cases.for_team(1)["matmul"]
 # M, N and K, and the least speed relative to XLA's.
 TARGETS = {
     (4096, 4096, 4096): 0.97,
@@ -25,8 +24,8 @@ TARGETS = {
 }
 
 
-def gradient(product: Product, which: int) -> Callable[..., jax.Array]:
-    return lambda a, b, g: jax.vjp(product, a, b)[1](g)[which]
+def gradient(product: Callable[..., jax.Array], which: int) -> Callable[..., jax.Array]:
+    return lambda *arrays: gradients(product)(*arrays)[which]
 
 
 def pallas_candidates() -> dict[str, Callable[..., jax.Array]]:
@@ -55,22 +54,15 @@ def compare(
     label: str,
     sides: tuple[int, int, int],
     functions: dict[str, Callable[..., jax.Array]],
-    sets: list[timing.Inputs],
+    sets: list[harness.Inputs],
 ) -> None:
-    programs = {name: timing.over_sets(function) for name, function in functions.items()}
-    want = jnp.float32(programs["XLA"](sets)[0])
-    for name, program in programs.items():
-        error = jnp.linalg.norm(program(sets)[0] - want) / jnp.linalg.norm(want)
-        assert error < 1e-2, f"{name} is off by {error}"
-
-    times = timing.device_microseconds(programs, sets)
+    times = harness.kernel_times(functions, sets, like="XLA")
     ours, xla = times.pop("ours"), times.pop("XLA")
-    m, n, k = sides
-    flops, least_bytes = 2 * m * n * k, 2 * (m * k + k * n + m * n)
+    flops, least_bytes = CASE.flops(*sides), CASE.least_bytes(sides)
     rates = f"{flops / ours / 1e6:4.0f} TFLOP/s {least_bytes / ours / 1e6:.2f} TB/s"
     line = f"{label:19} ours {ours:7.1f} us {rates} | XLA {xla:7.1f} us"
     line += f" | Pallas {min(times.values()):7.1f} us" if times else f" | {'':17}"
-    line += f" | speed over XLA's {timing.verdict(xla / ours, TARGETS.get(sides))}"
+    line += f" | speed over XLA's {harness.at_least(xla / ours, TARGETS.get(sides))}"
     print(line, flush=True)
 
 
@@ -78,18 +70,18 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("shapes", nargs="*", metavar="MxNxK", help="default: those with targets")
     shapes = [tuple(map(int, shape.split("x"))) for shape in parser.parse_args().shapes]
-    timing.start()
+    harness.start()
     for m, n, k in shapes or TARGETS:
-        sets = timing.random_inputs([(m, k), (k, n), (m, n)], "bfloat16")
-        products: dict[str, Product] = {"ours": jax_ext.matmul, "XLA": jnp.matmul}
+        sets = harness.random_inputs([*CASE.shapes(m, n, k), (m, n)])
+        products = {"ours": CASE.ours, "XLA": CASE.plain}
         # Pallas's kernel takes only whole tiles, and no transposed operand.
         peers = pallas_candidates() if m % 2048 == n % 2048 == k % 64 == 0 else {}
         compare(f"{m}x{n}x{k}", (m, n, k), products | peers, [s[:2] for s in sets])
         if min(m, n, k) < 4096:  # Only training's large shapes have targets for their gradients.
             continue
         for which, operand in enumerate("ab"):
-            gradients = {name: gradient(product, which) for name, product in products.items()}
-            compare(f"{m}x{n}x{k} d{operand}", (m, n, k), gradients, sets)
+            backward = {name: gradient(product, which) for name, product in products.items()}
+            compare(f"{m}x{n}x{k} d{operand}", (m, n, k), backward, sets)
 
 
 if __name__ == "__main__":

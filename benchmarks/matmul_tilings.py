@@ -3,8 +3,8 @@
 import argparse
 import functools
 
+import harness
 import numpy as np
-import timing
 
 import jax_ext
 from jax_ext._gemm.dense import DenseParams
@@ -17,7 +17,7 @@ def main() -> None:
     parser.add_argument("shapes", nargs="+", metavar="MxNxK")
     parser.add_argument("--most", type=int, default=12, help="tilings to time for each shape")
     options = parser.parse_args()
-    timing.start()
+    harness.start()
     params = DenseParams(False, False, False, np.dtype("bfloat16"))
     for shape in options.shapes:
         m, n, k = map(int, shape.split("x"))
@@ -26,10 +26,10 @@ def main() -> None:
             tiling: estimated_microseconds(problem, tiling, jax_ext.multiprocessor_count())
             for tiling in candidates(problem)
         }
-        sets = timing.random_inputs([(m, k), (k, n)], "bfloat16")
+        sets = harness.random_inputs([(m, k), (k, n)])
         for tiling in sorted(estimates, key=estimates.__getitem__)[: options.most]:
-            program = timing.over_sets(functools.partial(multiply, params=params, tiling=tiling))
-            (measured,) = timing.device_microseconds({"ours": program}, sets, rounds=1).values()
+            ours = functools.partial(multiply, params=params, tiling=tiling)
+            (measured,) = harness.kernel_times({"ours": ours}, sets, rounds=1).values()
             print(f"{shape} {tiling}: {measured:.1f} us, estimated {estimates[tiling]:.1f}")
 
 

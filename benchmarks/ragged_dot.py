@@ -10,16 +10,16 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import grouped_peers
+import harness
 import jax
 import jax.numpy as jnp
 import numpy as np
-import timing
 import torch
-import torch_timing
 from grouped_peers import Pass
-from jax import lax
 
-import jax_ext
+from jax_ext._testing import cases, timer
+
+CASE = cases.for_team(1)["ragged_dot"]
 
 
 class Shape(NamedTuple):
@@ -34,7 +34,7 @@ class Shape(NamedTuple):
     @property
     def operands(self) -> list[tuple[int, ...]]:
         """x, w and dy."""
-        return [(self.m, self.k), (self.groups, self.k, self.n), (self.m, self.n)]
+        return [*CASE.shapes(*self), (self.m, self.n)]
 
 
 TUNED_ON = [
@@ -57,6 +57,24 @@ EACH_TARGET, MEAN_TARGET, BANDWIDTH_TARGET = 1.0, 1.08, 0.92
 XLA_MOST_BYTES = 8 << 30
 
 
+def as_tensor(x: Any) -> torch.Tensor:
+    return torch.from_dlpack(jax.block_until_ready(x))
+
+
+def relative_error(got: Any, want: torch.Tensor) -> float:
+    error = (as_tensor(got) - want).norm(dtype=torch.float32) / want.norm(dtype=torch.float32)
+    return float(error)
+
+
+def in_turn(function: Callable[..., Any], sets: Sequence[Any], *rest: Any) -> Callable[[int], Any]:
+    """The calls of a burst take different sets of inputs, so that L2 does not hold them."""
+    return lambda turn: function(*sets[turn % len(sets)], *rest)
+
+
+def profiled(calls: dict[str, Callable[[int], Any]]) -> dict[str, float]:
+    return timer.medians(calls, timer.torch_profiler, rounds=3)
+
+
 def group_sizes(routing: str, shape: Shape) -> np.ndarray:
     """Equal, or from rows that each pick a group: any alike, or the r-th with odds of 1 / r."""
     if routing == "equal":
@@ -67,12 +85,12 @@ def group_sizes(routing: str, shape: Shape) -> np.ndarray:
 
 
 def jax_implementations(shape: Shape) -> dict[str, dict[str, Pass]]:
-    found = {"ours": grouped_peers.differentiated(jax_ext.ragged_dot)}
+    found = {"ours": grouped_peers.differentiated(CASE.ours)}
     found |= {f"Pallas {s}": grouped_peers.with_pallas(*s) for s in PALLAS_SETTINGS}
     if tokamax := grouped_peers.with_tokamax():
         found["tokamax"] = tokamax
     if 2 * shape.groups * shape.m * (shape.n + shape.k) <= XLA_MOST_BYTES:
-        found["XLA"] = grouped_peers.differentiated(lax.ragged_dot)
+        found["XLA"] = grouped_peers.differentiated(CASE.plain)
     return found
 
 
@@ -102,9 +120,9 @@ def agreeing(calls: dict[str, Callable[[int], Any]], label: str) -> dict[str, Ca
     want, kept = calls["PyTorch"](0), {}
     for name, call in calls.items():
         result = call(0)
-        error = 0 if name == "dense" else torch_timing.relative_error(result, want)
-        assert name != "ours" or error < 1e-2, f"{label} is off by {error}"
-        if error < 1e-2:
+        error = 0 if name == "dense" else relative_error(result, want)
+        assert name != "ours" or error < harness.TOLERANCE, f"{label} is off by {error}"
+        if error < harness.TOLERANCE:
             kept[name] = call
         else:
             print(f"{label}: {name} is off by {error:.2g}")
@@ -114,29 +132,29 @@ def agreeing(calls: dict[str, Callable[[int], Any]], label: str) -> dict[str, Ca
 def compare(shape: Shape, routings: Sequence[str], copy_rate: float) -> dict[str, list[float]]:
     """Prints a line for each pass and routing, and returns the speeds over the fastest peer's."""
     programs, ratios = compile_all(shape), collections.defaultdict(list)
-    sets = timing.random_inputs(shape.operands, "bfloat16", torch_timing.CALLS)
-    tensors = jax.tree.map(torch_timing.as_tensor, sets)
+    sets = harness.random_inputs(shape.operands, most=timer.TORCH_CALLS)
+    tensors = jax.tree.map(as_tensor, sets)
     for which, routing in itertools.product(grouped_peers.PASSES, routings):
         sizes = jnp.asarray(group_sizes(routing, shape))
-        ends = torch_timing.as_tensor(sizes.cumsum())
-        calls = {"PyTorch": torch_timing.in_turn(grouped_peers.WITH_TORCH[which], tensors, ends)}
-        calls["dense"] = torch_timing.in_turn(grouped_peers.DENSE[which], tensors, ends)
+        ends = as_tensor(sizes.cumsum())
+        calls = {"PyTorch": in_turn(grouped_peers.WITH_TORCH[which], tensors, ends)}
+        calls["dense"] = in_turn(grouped_peers.DENSE[which], tensors, ends)
         for (name, of), program in programs.items():
             if of == which:
-                calls[name] = torch_timing.in_turn(program, sets, sizes)
+                calls[name] = in_turn(program, sets, sizes)
         label = f"{shape} {which} {routing}"
-        times = torch_timing.device_microseconds(agreeing(calls, label))
+        times = profiled(agreeing(calls, label))
         ours, dense = times.pop("ours"), times.pop("dense")
         ratios[which].append(min(times.values()) / ours)
 
         # Sorted, so that each library's best setting is written last.
         peers = {name.split()[0]: us for name, us in sorted(times.items(), key=lambda x: -x[1])}
-        tflops = 2 * shape.m * shape.n * shape.k / ours / 1e6
+        tflops = CASE.flops(*shape) / ours / 1e6
         line = f"{label:36} ours {ours:6.0f} us {tflops:3.0f} TFLOP/s"
         line += f" | dense {dense:.0f} | " + " ".join(
             f"{name} {us:.0f}" for name, us in sorted(peers.items())
         )
-        line += f" | {timing.verdict(ratios[which][-1], EACH_TARGET)}"
+        line += f" | {harness.at_least(ratios[which][-1], EACH_TARGET)}"
         if shape.m <= 8 * shape.groups:
             # The weights' gradient reads none of them, and writes them all.
             moved, target = (
@@ -145,7 +163,7 @@ def compare(shape: Shape, routings: Sequence[str], copy_rate: float) -> dict[str
                 else (int(jnp.count_nonzero(sizes)), BANDWIDTH_TARGET)
             )
             rate = 2 * moved * shape.k * shape.n / ours
-            line += f" | of a copy's rate {timing.verdict(rate / copy_rate, target)}"
+            line += f" | of a copy's rate {harness.at_least(rate / copy_rate, target)}"
         print(line, flush=True)
     torch.cuda.empty_cache()
     return ratios
@@ -156,16 +174,14 @@ def scaling(shape: Shape) -> None:
 
     def calls(function: Pass, factor: int) -> Callable[[int], Any]:
         scaled = shape._replace(m=factor * shape.m)
-        (operands,) = timing.random_inputs(scaled.operands, "bfloat16", 1)
+        (operands,) = harness.random_inputs(scaled.operands, most=1)
         sizes = jnp.asarray(group_sizes("skewed", scaled))
         program = jax.jit(function).lower(*operands, sizes).compile()
         return lambda _: [program(*operands, sizes) for _ in range(10 // factor)][-1]
 
     growth = []
-    for which, function in grouped_peers.differentiated(jax_ext.ragged_dot).items():
-        times = torch_timing.device_microseconds(
-            {"1": calls(function, 1), "10": calls(function, 10)}
-        )
+    for which, function in grouped_peers.differentiated(CASE.ours).items():
+        times = profiled({"1": calls(function, 1), "10": calls(function, 10)})
         growth.append(f"{which} {10 * times['10'] / times['1']:.2f}")
     print(f"{shape} skewed, time at ten times the rows:", ", ".join(growth), flush=True)
 
@@ -173,7 +189,7 @@ def scaling(shape: Shape) -> None:
 def copy_bytes_a_microsecond() -> float:
     source = torch.randn(1 << 28, device="cuda")
     target = torch.empty_like(source)
-    times = torch_timing.device_microseconds({"copy": lambda _: torch.neg(source, out=target)})
+    times = profiled({"copy": lambda _: torch.neg(source, out=target)})
     return 2 * source.nbytes / times["copy"]
 
 
@@ -185,13 +201,13 @@ def main() -> None:
     given = [Shape(*map(int, shape.split("x"))) for shape in options.shapes]
     routings = [options.routing] if options.routing else ROUTINGS
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # PyTorch needs room too.
-    timing.start()
+    harness.start()
     copy_rate = copy_bytes_a_microsecond()
     print(f"A copy moves {copy_rate / 1e6:.2f} TB/s. Speeds are over the fastest peer's.")
     ratios = [compare(shape, routings, copy_rate) for shape in given or TUNED_ON + HELD_OUT]
     for which in grouped_peers.PASSES:
         mean = statistics.geometric_mean(r for of_shape in ratios for r in of_shape[which])
-        print(f"{which}, geometric mean: {timing.verdict(mean, MEAN_TARGET)}")
+        print(f"{which}, geometric mean: {harness.at_least(mean, MEAN_TARGET)}")
     if not options.routing:
         for shape in given or TUNED_ON[:4]:
             scaling(shape)

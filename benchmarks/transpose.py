@@ -3,27 +3,26 @@
 import runpy
 from pathlib import Path
 
+import harness
 import jax.numpy as jnp
-import timing
 
 TARGET = 0.9
 
 
 def main() -> None:
-    timing.start()
+    harness.start()
     example = runpy.run_path(str(Path(__file__).parent.parent / "examples/tma_transpose.py"))
     # Negation reads and writes each element once. A plain copy would not show as a kernel.
     functions = {"ours": example["transpose"], "XLA": jnp.transpose, "copy": jnp.negative}
     for shape, dtype in [((8192, 8192), "float32"), ((16384, 16384), "bfloat16")]:
-        sets = timing.random_inputs([shape], dtype)
+        sets = harness.random_inputs([shape], dtype)
         (x,) = sets[0]
         assert jnp.array_equal(example["transpose"](x), x.T)
-        programs = {name: timing.over_sets(function) for name, function in functions.items()}
-        times = timing.device_microseconds(programs, sets)
+        times = harness.kernel_times(functions, sets)
         rates = ", ".join(
             f"{name} {2 * x.nbytes / us / 1e6:.2f} TB/s" for name, us in times.items()
         )
-        ratio = timing.verdict(times["copy"] / times["ours"], TARGET)
+        ratio = harness.at_least(times["copy"] / times["ours"], TARGET)
         print(f"{shape} {dtype}: {rates} | speed over the copy's {ratio}", flush=True)
 
 

@@ -4,9 +4,7 @@ It checks itself against plain JAX in float32, and prints the error, the time an
 """
 
 import argparse
-import statistics
 import sys
-import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -19,7 +17,7 @@ from reporting import describe_devices, describe_kernels, relative_error
 from sharding import shard
 
 import jax_ext
-from jax_ext._testing import processes
+from jax_ext._testing import processes, timer
 
 AXIS = "model"
 # bfloat16 rounds by up to 2**-9, and a value is rounded a handful of times on its way.
@@ -91,15 +89,6 @@ def load_weights(path: Path, layer: int) -> Weights:
         sys.exit(f"--checkpoint {path}: {error}. Give a safetensors file that holds {keys[0]}.")
 
 
-def median_milliseconds(step: Callable[[], object]) -> float:
-    times = []
-    for _ in range(10):
-        start = time.perf_counter()
-        jax.block_until_ready(step())
-        times.append(time.perf_counter() - start)
-    return 1e3 * statistics.median(times)
-
-
 def run(options: argparse.Namespace) -> None:
     on_gpu = jax.default_backend() == "gpu"
     if options.checkpoint:
@@ -131,13 +120,13 @@ def run(options: argparse.Namespace) -> None:
     mlp = jax.shard_map(layer, mesh=mesh, in_specs=(rows, WEIGHT_SPECS), out_specs=rows)
     step = forward_and_backward(mlp).lower(*sharded).compile()
     errors = jax.tree.map(relative_error, step(*sharded), want)
-    milliseconds = median_milliseconds(lambda: step(*sharded))
+    times = timer.medians({"step": lambda: jax.block_until_ready(step(*sharded))}, timer.wall, 10)
 
     if jax.process_index() == 0:
         print(describe_devices(jax.device_count()))
         print(f"{tokens} tokens, hidden {hidden}, width {width}, bfloat16, JAX {jax.__version__}")
         print("Relative error:", ", ".join(f"{name} {e:.1e}" for name, e in errors.items()))
-        print(f"Forward and backward: {milliseconds:.2f} ms")
+        print(f"Forward and backward: {times['step'] / 1e3:.2f} ms")
         print("jax_ext kernels:", describe_kernels(step.as_text()), flush=True)
     if not all(error < TOLERANCE for error in errors.values()):
         sys.exit(f"Rank {jax.process_index()} differs from plain JAX: {errors}")

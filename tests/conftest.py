@@ -116,22 +116,28 @@ def lenient(monkeypatch):
 
 
 @pytest.fixture
-def run_ranks(default_device, tmp_path):
-    """Runs a module-level function in N jax.distributed processes, and returns their logs."""
+def start_ranks(default_device, tmp_path):
+    """Runs `python ARGUMENTS` in N jax.distributed processes. Returns their exit codes and logs."""
 
-    def run(body, ranks, *, deadline_s=240, environment=None, expect_failure=False):
+    def run(arguments, ranks, **options):
         paths = [tmp_path / f"rank{rank}.log" for rank in range(ranks)]
-        with seats.taken(ranks), ExitStack() as files:
-            codes = processes.run(
-                rank_main(body),
-                ranks,
-                gpus=jax.device_count() if default_device.platform == "gpu" else 0,
-                deadline_s=deadline_s,
-                logs=[files.enter_context(path.open("w")) for path in paths],
-                environment=environment,
-            )
+        gpus = jax.device_count() if default_device.platform == "gpu" else 0
+        with seats.taken(ranks), ExitStack() as stack:
+            files = [stack.enter_context(path.open("w")) for path in paths]
+            codes = processes.run(arguments, ranks, gpus=gpus, logs=files, **options)
         logs = [path.read_text() for path in paths]
         print(logs[0])
+        return codes, logs
+
+    return run
+
+
+@pytest.fixture
+def run_ranks(start_ranks):
+    """Runs a module-level function in N processes, and returns their logs."""
+
+    def run(body, ranks, *, deadline_s=240, expect_failure=False, **options):
+        codes, logs = start_ranks(rank_main(body), ranks, deadline_s=deadline_s, **options)
         if any(codes) != expect_failure:
             report = "".join(f"\n--- rank {rank} ---\n{log}" for rank, log in enumerate(logs))
             pytest.fail(

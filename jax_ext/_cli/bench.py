@@ -1,8 +1,9 @@
 """Times the operations beside jax.lax, on all the devices that are here."""
 
+import functools
 import json
 import textwrap
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,32 +14,48 @@ from jax.sharding import Mesh
 
 import jax_ext
 from jax_ext import _native
-from jax_ext._cli import bench_cases, job, libraries, timing
+from jax_ext._cli import job, libraries
+from jax_ext._cli.chain import CALLS, chain, on_every_device
+from jax_ext._testing import cases, timer
+from jax_ext._testing.case import Case
+from jax_ext._testing.check import AXIS, Needs, gradients
 from jax_ext._testing.processes import say
 
 _TOLERANCE = 0.03  # In norm. NCCL rounds a 16-bit sum at each step.
 _SHARED = "The ranks take turns on a shared GPU, so these times say nothing about separate GPUs."
 _ON_CPU = "JAX_PLATFORMS is cpu, so both sides are jax.lax, and no kernel was timed."
 _COLUMNS = "{:21}{:38}{:>10}{:>10}{:>10}  {}"
+_ROUNDS, _ROUND_SECONDS, _MOST_RUNS = 5, 0.05, 64
+_METHOD = (
+    f"Wall time a call: the median of {_ROUNDS} rounds in alternating order, in the slowest "
+    f"process. A round queues a program of {CALLS} calls up to {_MOST_RUNS} times, for about "
+    f"{_ROUND_SECONDS} s. Both sides get the same normal random bfloat16 inputs, on all devices at "
+    "once, and these may stay in L2. After each call, one element of each float input is rewritten "
+    "from the results, so that XLA can neither merge, drop nor overlap calls. Both times include "
+    "those small kernels and the dispatch."
+)
 
 
 def run(operations: Collection[str], json_path: Path | None) -> int:
     hardware, mesh = job.hardware(), job.meshes()[0]
-    ranks = mesh.shape[job.AXIS]
-    cases = list(bench_cases.products())
+    ranks = mesh.shape[AXIS]
     why_not_all = "there is only one device" if ranks == 1 else job.why_unfused(mesh)
-    if ranks > 1:
-        cases += bench_cases.collectives(ranks)
-    if not why_not_all:
-        cases += bench_cases.fused(ranks)
+    present = {Needs.DEVICE: True, Needs.PEERS: ranks > 1}
+    planned = [
+        (case, label, backward)
+        for case in cases.for_team(ranks).values()
+        if case.name in operations and present.get(case.needs, not why_not_all)
+        for label, size in case.timed.items()
+        for backward in ([False, True] if size in case.timed_gradients else [False])
+    ]
 
     say(f"JAX {jax.__version__} on {job.describe(hardware)}")
     say("\n" + _COLUMNS.format("operation", "size", "ours, us", "lax, us", "lax/ours", "").rstrip())
     rows = []
     with jax_ext.Runtime():
-        for case in (case for case in cases if case.operation in operations):
+        for case, label, backward in planned:
             with job.deadline():
-                row = _measure(case, mesh)
+                row = _measure(case, label, backward, mesh)
             row["notes"] += ["shared GPU"] * hardware["ranks_share_a_gpu"]
             rows.append(row)
             say(_as_text(row).rstrip())
@@ -46,14 +63,14 @@ def run(operations: Collection[str], json_path: Path | None) -> int:
     caveats = [_SHARED] * hardware["ranks_share_a_gpu"] + [_ON_CPU] * (not job.on_gpus())
     if untimed := [name for name in operations if all(row["operation"] != name for row in rows)]:
         caveats.append(f"Not timed, as {why_not_all}: {', '.join(untimed)}.")
-    for paragraph in [timing.METHOD, *caveats]:
+    for paragraph in [_METHOD, *caveats]:
         say("\n" + textwrap.fill(paragraph, 100))
     if json_path and jax.process_index() == 0:
         report = {
             "hardware": hardware,
             "versions": libraries.versions(job.on_gpus()),
             "settings": libraries.settings(),
-            "method": timing.METHOD,
+            "method": _METHOD,
             "caveats": caveats,
             "results": rows,
         }
@@ -61,12 +78,20 @@ def run(operations: Collection[str], json_path: Path | None) -> int:
     return int(not rows or any(row["results_agree"] is False for row in rows))
 
 
-def _measure(case: bench_cases.Case, mesh: Mesh) -> dict[str, Any]:
+def _measure(case: Case, label: str, backward: bool, mesh: Mesh) -> dict[str, Any]:
     def own_inputs() -> Any:
-        return list(case.inputs(jax.random.key(lax.axis_index(mesh.axis_names))))
+        key = jax.random.key(lax.axis_index(mesh.axis_names))
+        inputs = case.timed_inputs(case.timed[label], key)
+        if not backward:
+            return inputs
+        result = jax.eval_shape(case.plain, *inputs)
+        return [
+            *inputs,
+            jax.random.normal(jax.random.fold_in(key, len(inputs)), result.shape, result.dtype),
+        ]
 
-    make_inputs = timing.on_every_device(own_inputs, mesh)
-    chains = {"ours": timing.chain(case.ours, mesh), "lax": timing.chain(case.lax, mesh)}
+    make_inputs, sides = on_every_device(own_inputs, mesh), {"ours": case.ours, "lax": case.plain}
+    chains = {name: chain(gradients(f) if backward else f, mesh) for name, f in sides.items()}
     host_calls, agree, notes = _native.counters()["host_calls"], None, []
     _, got = jax.block_until_ready(chains["ours"](make_inputs()))
     if _native.counters()["host_calls"] > host_calls:
@@ -82,10 +107,10 @@ def _measure(case: bench_cases.Case, mesh: Mesh) -> dict[str, Any]:
     else:
         agree = all(job.gather(all(map(_are_close, got, want))))
         notes += ["THE RESULTS DIFFER"] * (not agree)
-    times = timing.microseconds(chains, make_inputs())
+    times = _microseconds(chains, make_inputs())
     return {
-        "operation": case.operation,
-        "size": case.size,
+        "operation": case.name,
+        "size": label + ", gradients" * backward,
         "baseline": case.baseline,
         "ours_us": times["ours"],
         "lax_us": times.get("lax"),
@@ -93,6 +118,27 @@ def _measure(case: bench_cases.Case, mesh: Mesh) -> dict[str, Any]:
         "results_agree": agree,
         "notes": notes,
     }
+
+
+def _microseconds(chains: Mapping[str, Any], inputs: Any) -> dict[str, float]:
+    """Collective. The chains must have run once, so that they are compiled."""
+
+    def queue(name: str) -> None:
+        nonlocal inputs
+        for _ in range(runs[name]):
+            inputs, _ = chains[name](inputs)
+        jax.block_until_ready(inputs)
+
+    turns, runs = (
+        {name: functools.partial(queue, name) for name in chains},
+        dict.fromkeys(chains, 1),
+    )
+    clock = functools.partial(timer.wall, gather=job.gather)
+    most = _MOST_RUNS if job.on_gpus() else 1  # Queued collectives can stall on the CPU.
+    for name, once in timer.medians(turns, clock, 1).items():
+        runs[name] = min(int(1e6 * _ROUND_SECONDS / once) + 1, most)
+    times = timer.medians(turns, clock, _ROUNDS)
+    return {name: times[name] / runs[name] / CALLS for name in chains}
 
 
 def _are_close(got: jax.Array, want: jax.Array) -> bool:

@@ -20,8 +20,8 @@ from jax_ext import _native
 from jax_ext._base import compat
 from jax_ext._cli import libraries
 from jax_ext._dispatch import topology
+from jax_ext._testing.check import AXIS
 
-AXIS = "team"
 _COMPILE_SECONDS = 240
 _STDERR = 2
 OWN_GPUS = "give each process of a host its own GPUs, with JAX_LOCAL_DEVICE_IDS"

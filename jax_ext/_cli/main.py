@@ -6,7 +6,8 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from jax_ext._cli import bench, bench_cases, checks, doctor, job, selftest
+from jax_ext._cli import bench, doctor, job, selftest
+from jax_ext._testing import cases
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -14,7 +15,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m jax_ext")
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("doctor", help=doctor.__doc__, description=doctor.__doc__)
-    known = {"selftest": checks.operations(), "bench": bench_cases.operations()}
+    known = {"selftest": selftest.known_names(), "bench": list(cases.for_team(2))}
     for name, module in [("selftest", selftest), ("bench", bench)]:
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         _add_job_arguments(command, known[name])

@@ -5,7 +5,7 @@ import os
 import sys
 from collections.abc import Callable, Collection
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 from jax.sharding import Mesh
@@ -13,9 +13,10 @@ from tqdm import tqdm
 
 import jax_ext
 from jax_ext import _native
-from jax_ext._cli import checks, job
-from jax_ext._cli.checks.check import Check, Needs, NotChecked, Wrong
+from jax_ext._cli import job
 from jax_ext._dispatch import topology
+from jax_ext._testing import cases, kernel_checks, memory_checks
+from jax_ext._testing.check import AXIS, Check, Needs, NotChecked, Wrong
 from jax_ext._testing.processes import say
 
 PASSED, NOT_CHECKED, FAULT = "passed", "not checked", "FAULT"
@@ -61,18 +62,27 @@ def run(operations: Collection[str]) -> int:
     return code
 
 
+def known_names() -> list[str]:
+    return list(dict.fromkeys(name for check in _checks(2) for name in check.names))
+
+
+def _checks(ranks: int) -> list[Check]:
+    sources: list[Any] = [*cases.for_team(ranks).values(), kernel_checks, memory_checks]
+    return [check for source in sources for check in source.checks(ranks)]
+
+
 def _plan(operations: Collection[str]) -> list[tuple[Check, Mesh]]:
     planned = []
     for at, mesh in enumerate(job.meshes()):
-        for check in checks.for_team(mesh.shape[job.AXIS]):
+        for check in _checks(mesh.shape[AXIS]):
             if set(check.names) & set(operations) and (at == 0 or check.needs == Needs.PEERS):
                 where = ", across hosts" * (job.spans_hosts(mesh) and check.needs == Needs.PEERS)
-                planned.append((check._replace(case=check.case + where), mesh))
+                planned.append((check._replace(label=check.label + where), mesh))
     return planned
 
 
 def _prepare(check: Check, mesh: Mesh) -> Callable[[], None]:
-    if check.needs != Needs.DEVICE and mesh.shape[job.AXIS] == 1:
+    if check.needs != Needs.DEVICE and mesh.shape[AXIS] == 1:
         raise NotChecked("it needs 2 devices or more")
     if check.needs in (Needs.PEER_MEMORY, Needs.FUSION) and job.spans_hosts(mesh):
         raise NotChecked("it needs 2 GPUs or more on each host, and as many on each")
@@ -124,9 +134,9 @@ def _report(done: list[Check], outcomes: list[Outcome]) -> int:
     rows = collections.defaultdict(list)
     for check, outcome in zip(done, outcomes, strict=True):
         reason = outcome.reason.partition("\n")[0]
-        rows[check.names[0], outcome.status, reason].append(check.case)
-    for (name, status, reason), cases in rows.items():
-        say(f"{status:13}{name:21}{'; '.join(cases)}{f': {reason}' * bool(reason)}")
+        rows[check.names[0], outcome.status, reason].append(check.label)
+    for (name, status, reason), labels in rows.items():
+        say(f"{status:13}{name:21}{'; '.join(labels)}{f': {reason}' * bool(reason)}")
     counts = collections.Counter(outcome.status for outcome in outcomes)
     print(f"\n{counts[PASSED]} passed, {counts[NOT_CHECKED]} not checked, {counts[FAULT]} faults.")
     hosts = topology.host_count()

@@ -21,8 +21,8 @@ from jax.extend.mlir import ir
 import jax_ext
 from jax_ext import _native
 from jax_ext._testing import processes
+from jax_ext._testing.check import AXIS
 
-AXIS = "x"
 # With 8 ranks, every block still has a multiprocessor to itself.
 BLOCKS = 16
 # Streams that shared a hardware queue would wait for each other.
@@ -84,14 +84,23 @@ class Rank:
     """What one thread needs. Allocating, freeing, loading and instantiating can wait for the whole
     GPU, so they must not overlap a peer's collective: `settle` separates the two."""
 
-    def __init__(self, index: int, gpu: int, comm: int, barrier: threading.Barrier) -> None:
+    def __init__(
+        self, index: int, gpu: int, comm: int, barrier: threading.Barrier, board: list[Any]
+    ) -> None:
         self.index, self.size, self.comm = index, barrier.parties, comm
-        self._gpu, self._barrier = gpu, barrier
+        self._gpu, self._barrier, self._board = gpu, barrier, board
         cuda("cuCtxSetCurrent", cuda("cuDevicePrimaryCtxRetain", cuda("cuDeviceGet", gpu)))
         self.stream = int(cuda("cuStreamCreate", driver.CUstream_flags.CU_STREAM_NON_BLOCKING))
 
     def rendezvous(self) -> None:
         self._barrier.wait()
+
+    def gather(self, value: Any) -> list[Any]:
+        self._board[self.index] = value
+        self.rendezvous()
+        everyones = list(self._board)
+        self.rendezvous()
+        return everyones
 
     def settle(self) -> None:
         """Waits until no rank has work on its GPU."""
@@ -159,11 +168,11 @@ def run[T](ranks: int, body: Callable[[Rank], T]) -> list[T]:
     places = [rank % gpus for rank in range(ranks)]
     comms = (ctypes.c_uint64 * ranks)()
     nccl("ncclCommInitAll", comms, ranks, (ctypes.c_int * ranks)(*places))
-    barrier, results = threading.Barrier(ranks), {}
+    barrier, board, results = threading.Barrier(ranks), [None] * ranks, {}
 
     def guarded(index: int) -> None:
         try:
-            rank = Rank(index, places[index], comms[index], barrier)
+            rank = Rank(index, places[index], comms[index], barrier, board)
             results[index] = body(rank)
             rank.settle()
         except BaseException:

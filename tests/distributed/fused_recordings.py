@@ -5,15 +5,21 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
-from ops.collective_matmul.cases import expect_gathered, expect_scattered, gather, scatter
 from ops.collectives.cases import ALGORITHMS
-from ops.psum_rms_norm.cases import expect_norm, norm
-from ops.ragged_all_to_all.cases import expect_fetched, expect_sent, random_slices
+from ops.ragged_all_to_all.cases import random_slices
 from support.arrays import BF16, whole_numbers
 
 import jax_ext
 from jax_ext import _native
 from jax_ext._testing import threads
+from jax_ext._testing.cases.collective_matmul import (
+    expect_gathered,
+    expect_scattered,
+    gather,
+    scatter,
+)
+from jax_ext._testing.cases.psum_rms_norm import expect_norm, norm
+from jax_ext._testing.cases.ragged_all_to_all import expect_fetched, expect_sent, send
 
 
 class Recording(NamedTuple):
@@ -73,17 +79,17 @@ def _products(ranks, m, n, k):
 
 def _norm(ranks, rows, width):
     operands = _operands(ranks, (rows, width), (rows, width), (width,))
-    variants = [(arrays, expect_norm(*arrays, eps=0.5)) for arrays in operands]
+    variants = [(arrays, expect_norm(*arrays)) for arrays in operands]
     return _record(norm, variants, order=[0, 1, 2, 3, 4, 0], rounded=1)
 
 
 def _ragged(ranks, rows, width):
-    def send(operand, output, slices):
+    def send_stacked(operand, output, slices):
         return send(operand, output, *slices)
 
     def fetch(source, slices):
         operand = jax.ShapeDtypeStruct((rows, width), BF16)
-        return jax.linear_transpose(lambda x: send(x, 0 * source, slices), operand)(source)
+        return jax.linear_transpose(lambda x: send(x, 0 * source, *slices), operand)(source)
 
     drawn = [random_slices(seed, ranks, 2, rows, overlapping=bool(seed)) for seed in range(2)]
     operands = _operands(ranks, (rows, width), (max(room for _, room in drawn), width))
@@ -94,7 +100,7 @@ def _ragged(ranks, rows, width):
         stacked = slices.swapaxes(0, 1)
         sends.append(([x, output, stacked], [expect_sent(x, output, *slices), guard]))
         fetches.append(([output, stacked], [expect_fetched(output, rows, *slices), guard]))
-    yield _record(send, sends, order=[0, 3, 2, 3], updated=1)
+    yield _record(send_stacked, sends, order=[0, 3, 2, 3], updated=1)
     yield _record(fetch, fetches)
 
 

@@ -4,9 +4,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from ops.collectives.cases import ALGORITHMS, ring
+from ops.collectives.cases import ALGORITHMS
 
 import jax_ext
+from jax_ext._testing.check import ring
 
 CALLS_IN_A_ROUND = 6 * len(ALGORITHMS) + 4
 

@@ -9,25 +9,24 @@ import numpy as np
 import pytest
 from jax import P, lax
 from ops import fused_cases as cases
-from ops.collective_matmul.cases import (
-    expect_gathered,
-    expect_scattered,
-    gather,
-    product_derivatives_equal_those_of_lax,
-    scatter,
-)
-from ops.psum_rms_norm.cases import norm
+from ops.collective_matmul.cases import product_derivatives_equal_those_of_lax
 from ops.ragged_all_to_all.cases import (
     bad_slices_fail_on_every_rank,
-    expect_sent,
     ragged_gradients_add_rows_that_were_sent_twice,
     random_slices,
-    send,
 )
 from support.arrays import BF16, whole_numbers
 from support.mesh import IN_GRAPHS, assert_shards, per_rank, run_cases, world
 
 from jax_ext import _native
+from jax_ext._testing.cases.collective_matmul import (
+    expect_gathered,
+    expect_scattered,
+    gather,
+    scatter,
+)
+from jax_ext._testing.cases.psum_rms_norm import norm
+from jax_ext._testing.cases.ragged_all_to_all import expect_sent, send
 
 
 def main_cases():

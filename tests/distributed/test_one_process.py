@@ -3,7 +3,6 @@
 import functools
 import os
 import re
-import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -18,20 +17,20 @@ from jax.sharding import Mesh
 from kernel import peer_kernel_cases, test_im2col
 from memory import symmetric_cases, test_lifetime
 from ops import fused_cases
-from ops.collective_matmul.cases import expect_gathered, gather
 from ops.collectives import cases as collective_cases
 from ops.collectives.cases import ALGORITHMS, whole_family
 from project.test_examples import EXAMPLES, MLP
 from support.arrays import whole_numbers
 from support.kernels import saxpy
 from support.mesh import IN_GRAPHS, assert_shards, check_sum, per_rank, sum_over_x, world
-from support.programs import run_python
+from support.programs import output_of
 
 import jax_ext
 from distributed import test_processes
 from distributed.mixed_calls import CALLS_IN_A_ROUND, mixed_calls
 from distributed.test_fused import large_buffers_are_not_staged, replays
 from jax_ext import _native
+from jax_ext._testing.cases.collective_matmul import expect_gathered, gather
 
 pytestmark = pytest.mark.several_gpus
 
@@ -227,9 +226,5 @@ def test_100_000_mixed_collectives():
     ids=["mlp", "sequence parallel", "moe", "ring", "halo", "mailbox", "selftest"],
 )
 def test_example(arguments, words):
-    run = run_python(*arguments)
-    sys.stdout.write(run.stdout)
-    assert run.returncode == 0 and words in run.stdout, run.stderr
-    assert all(
-        "multimem" in line for line in re.findall("^not checked.*", run.stdout, re.MULTILINE)
-    )
+    assert words in (text := output_of(*arguments))
+    assert all("multimem" in line for line in re.findall("^not checked.*", text, re.MULTILINE))

@@ -18,11 +18,14 @@ from distributed.fused_recordings import fused_recordings
 from distributed.thread_stress import SLOT_BYTES, Workload, helpers, make_call, stress
 from jax_ext import _native
 from jax_ext._testing import threads
-from jax_ext._testing.threads import AXIS, cuda, nccl
+from jax_ext._testing.check import AXIS
+from jax_ext._testing.threads import cuda, nccl
+
+DIRECT = {"push_bytes": 0}
 
 
-def run_threads(body, ranks, **settings):
-    code = f"import {__name__} as t; t.threads.start(); t.{body.__name__}({ranks})"
+def run_threads(body, *arguments, **settings):
+    code = f"import {__name__} as t; t.threads.start(); t.{body.__name__}(*{arguments})"
     run = run_python("-P", "-c", code, env=os.environ | settings)
     sys.stdout.write(run.stdout + run.stderr)
     return run
@@ -78,7 +81,7 @@ def counters_wrap(ranks):
 
 
 def allocations_come_and_go(ranks):
-    calls, kernels = [make_call(ranks, 2, 0, 1000, {"push_bytes": 0})], helpers(ranks)
+    calls, kernels = [make_call(ranks, 2, 0, 1000, DIRECT)], helpers(ranks)
 
     def body(rank):
         work = Workload(rank, kernels)
@@ -97,7 +100,7 @@ def allocations_come_and_go(ranks):
 
 def communicators_are_replaced(ranks):
     """As XLA does it, without a word. The runtime then ends with dead and live teams."""
-    calls, kernels = [make_call(ranks, 2, 0, 1000, {"push_bytes": 0})], helpers(ranks)
+    calls, kernels = [make_call(ranks, 2, 0, 1000, DIRECT)], helpers(ranks)
 
     def body(rank, destroy):
         work = Workload(rank, kernels)
@@ -160,7 +163,7 @@ def test_long_lives(body):
     assert run_threads(body, 3).returncode == 0
 
 
-def _one_rank_strays(settings, launches):
+def one_rank_strays(settings, launches):
     """Both ranks announce one call. Rank 1 then launches one of another size, or none."""
     calls = [make_call(2, 3, 0, count, settings).attributes for count in (64, 68)]
 
@@ -176,7 +179,7 @@ def _one_rank_strays(settings, launches):
     threads.run(2, body)
 
 
-def wait_alone(_):
+def wait_alone():
     call, box, (_owner, boxes, _) = _mailboxes(2)
 
     def body(rank):
@@ -192,35 +195,23 @@ def wait_alone(_):
     threads.run(2, body)
 
 
-def push_alone(_):
-    _one_rank_strays({}, launches=False)
-
-
-def barrier_alone(_):
-    _one_rank_strays({"push_bytes": 0}, launches=False)
-
-
-def pushes_differ(_):
-    _one_rank_strays({}, launches=True)
-
-
-def barriers_differ(_):
-    _one_rank_strays({"push_bytes": 0}, launches=True)
-
-
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("body", "words"),
+    ("call", "words"),
     [
-        (wait_alone, "pass_on.*did not arrive"),
-        (push_alone, "jax_ext_all_to_all.*did not arrive"),
-        (barrier_alone, "jax_ext_all_to_all.*did not arrive"),
-        (pushes_differ, "jax_ext_all_to_all.*(a different collective|did not arrive)"),
-        (barriers_differ, "jax_ext_all_to_all.*a different collective"),
+        ([wait_alone], "pass_on.*did not arrive"),
+        ([one_rank_strays, {}, False], "jax_ext_all_to_all.*did not arrive"),
+        ([one_rank_strays, DIRECT, False], "jax_ext_all_to_all.*did not arrive"),
+        (
+            [one_rank_strays, {}, True],
+            "jax_ext_all_to_all.*(a different collective|did not arrive)",
+        ),
+        ([one_rank_strays, DIRECT, True], "jax_ext_all_to_all.*a different collective"),
     ],
+    ids=["wait alone", "push alone", "barrier alone", "pushes differ", "barriers differ"],
 )
-def test_kernel_fails_and_names_itself(body, words):
-    run = run_threads(body, 2, JAX_EXT_TIMEOUT_S="2")
+def test_kernel_fails_and_names_itself(call, words):
+    run = run_threads(*call, JAX_EXT_TIMEOUT_S="2")
     assert "CUDA_ERROR_ILLEGAL_ADDRESS" in run.stderr
     assert re.search(words, run.stdout + run.stderr)
 

@@ -13,7 +13,8 @@ import jax_ext
 from distributed.fused_recordings import Recording, fused_recordings
 from jax_ext import _native
 from jax_ext._testing import threads
-from jax_ext._testing.threads import AXIS, BLOCKS, cuda
+from jax_ext._testing.check import AXIS
+from jax_ext._testing.threads import BLOCKS, cuda
 
 ELEMENTS = ["uint32", "float32", "bfloat16"]
 PROGRAMS, STEPS, PLACES = 20, 50, 2

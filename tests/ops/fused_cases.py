@@ -10,32 +10,32 @@ from jax.sharding import Mesh
 from support.arrays import BF16, whole_numbers
 from support.mesh import assert_shards, on_vmap_axis, per_rank
 
-from ops.collective_matmul.cases import (
+from jax_ext._testing.cases.collective_matmul import (
     expect_gathered,
     expect_scattered,
     gather,
     plain_gather,
+    scatter,
+)
+from jax_ext._testing.cases.psum_rms_norm import norm, plain_norm
+from jax_ext._testing.cases.ragged_all_to_all import expect_sent, send
+from ops.collective_matmul.cases import (
     product_derivatives_equal_those_of_lax,
     products_have_the_bits_of_the_pair,
     products_in_every_kind_of_tiling,
     products_of_any_shape,
     products_within_a_budget,
-    scatter,
 )
 from ops.psum_rms_norm.cases import (
     a_rows_norm_has_the_same_bits_in_any_batch,
-    norm,
     norm_derivatives_equal_those_of_lax,
     norms_of_any_shape,
-    plain_norm,
 )
 from ops.ragged_all_to_all.cases import (
-    expect_sent,
     ragged_gradients_add_rows_that_were_sent_twice,
     ragged_rows_of_any_size,
     ragged_slices_that_are_empty_or_touch,
     random_slices,
-    send,
 )
 
 
@@ -72,7 +72,12 @@ def one_axis_of_a_larger_mesh(mesh):
 
     def body(x, w, output, *slices):
         new_residual = norm(x, x, w[:, 0], "a")[1]
-        return gather(x, w, "a"), scatter(x, w, "a"), new_residual, send(x, output, *slices, "a")
+        return (
+            gather(x, w, "a"),
+            scatter(x, w, "a"),
+            new_residual,
+            send(x, output, *slices, axes="a"),
+        )
 
     def in_group(x, w, output):
         sent = expect_sent(x, output, *slices)

@@ -15,10 +15,10 @@ from support.mesh import assert_shards, line, per_rank
 
 import jax_ext
 from jax_ext._dispatch import topology
+from jax_ext._testing.cases.collective_matmul import gather, plain_gather, plain_scatter, scatter
+from jax_ext._testing.cases.psum_rms_norm import norm, plain_norm
+from jax_ext._testing.cases.ragged_all_to_all import send
 from ops import fused_cases as cases
-from ops.collective_matmul.cases import gather, plain_gather, plain_scatter, scatter
-from ops.psum_rms_norm.cases import norm, plain_norm
-from ops.ragged_all_to_all.cases import send
 
 
 @pytest.mark.parametrize("case", cases.CASES, ids=lambda case: case.__name__)
@@ -202,7 +202,7 @@ def training_step(x, w, axes="x"):
     def loss(x, w):
         indices = jnp.zeros(lax.axis_size(axes), np.int32)
         y, _ = norm(scatter(gather(x, w, axes), w, axes), x, w[0], axes)
-        return send(y, jnp.zeros_like(y), *[indices] * 4, axes).sum()
+        return send(y, jnp.zeros_like(y), *[indices] * 4, axes=axes).sum()
 
     return jax.value_and_grad(loss, (0, 1))(x, w)[1]
 

@@ -8,13 +8,12 @@ from types import SimpleNamespace
 import jax
 import numpy as np
 import pytest
-from support import seats
 from support.programs import run_python
 
 import jax_ext
-from jax_ext._cli import bench_cases, checks, doctor, job, libraries, nccl_probe
+from jax_ext._cli import doctor, job, libraries, nccl_probe, selftest
 from jax_ext._cli.main import main
-from jax_ext._testing import processes
+from jax_ext._testing.cases import collectives
 
 # It joins the job itself, by the flags.
 ONE_OF_A_JOB = """
@@ -36,22 +35,14 @@ def command(*arguments, **settings):
 
 
 @pytest.fixture
-def as_a_job(default_device, tmp_path):
+def as_a_job(start_ranks):
     """Runs a command in several processes. Returns their exit codes, and process 0's output."""
 
     def run(ranks, *arguments, before=""):
-        with seats.taken(ranks), (tmp_path / "first.log").open("w+") as log:
-            codes = processes.run(
-                ["-P", "-c", ONE_OF_A_JOB, *map(str, arguments)],
-                ranks,
-                gpus=jax.device_count() if default_device.platform == "gpu" else 0,
-                deadline_s=280,
-                logs=[log, *[None] * (ranks - 1)],
-                environment={"BEFORE": before},
-            )
-            log.seek(0)
-            print(text := log.read())
-        return codes, text
+        program = ["-P", "-c", ONE_OF_A_JOB, *map(str, arguments)]
+        codes, logs = start_ranks(program, ranks, deadline_s=280, environment={"BEFORE": before})
+        print(*logs[1:])
+        return codes, logs[0]
 
     return run
 
@@ -96,7 +87,7 @@ def test_doctor_reports_what_nccl_says_of_two_gpus(monkeypatch, answer, statuses
 
     monkeypatch.setattr(nccl_probe, "ask", ask)
     monkeypatch.setattr(libraries, "is_exclusive", lambda _: answer == "exclusive")
-    monkeypatch.setattr(doctor._views, "ordinal", int)
+    monkeypatch.setattr(doctor.views, "ordinal", int)
     findings = list(doctor._nccl_support("libnccl.so.2", [0, 1]))
     assert [finding.status for finding in findings] == statuses
 
@@ -112,11 +103,8 @@ def test_doctor_on_a_gpu():
     assert "device API cannot reach" in command("doctor", NCCL_CUMEM_ENABLE="0").stdout
 
 
-def test_every_operation_has_a_check_and_a_time():
-    assert set(jax_ext.__all__) - set(checks.operations()) == {"CompileError", "explain"}
-    homes = {name: getattr(value, "__module__", "") for name, value in vars(jax_ext).items()}
-    operations = {name for name, home in homes.items() if "._ops." in home} - {"collective_tuning"}
-    assert set(bench_cases.operations()) == operations | {"fp8"}
+def test_selftest_reaches_every_public_name():
+    assert set(jax_ext.__all__) - set(selftest.known_names()) == {"CompileError", "explain"}
 
 
 def test_selftest_on_cpu_devices_says_that_no_kernel_ran():
@@ -165,7 +153,7 @@ def test_selftest_reports_another_process_fault(as_a_job):
 
 def test_selftest_ends_when_one_process_leaves_a_collective(as_a_job):
     before = (
-        "from jax_ext._cli.checks import check\nif index == '0': check.on_ranks = lambda *_: 1 / 0"
+        "from jax_ext._testing import check\nif index == '0': check.on_ranks = lambda *_: 1 / 0"
     )
     codes, text = as_a_job(2, "selftest", "pmax", before=before)
     assert codes[0] == 1
@@ -228,7 +216,7 @@ def wrong_on_the_last_device(x, axis_name):
 
 @pytest.mark.parametrize("wrong", [False, True])
 def test_bench_writes_a_table_and_json(here, monkeypatch, tmp_path, wrong):
-    monkeypatch.setattr(bench_cases, "MESSAGE_KIB", [16])
+    monkeypatch.setattr(collectives, "TIMED_KIB", [16])
     if wrong:
         monkeypatch.setattr(jax_ext, "psum", wrong_on_the_last_device)
     code, text = here("bench", "psum", "--json", tmp_path / "times.json")
@@ -241,11 +229,10 @@ def test_bench_writes_a_table_and_json(here, monkeypatch, tmp_path, wrong):
 
 
 LAX_FAILS_IN_PROCESS_1 = """
-from jax_ext._cli import bench_cases
-bench_cases.DENSE = [(8, 8, 8)]
+from jax_ext._testing.cases import matmul
+matmul.TIMED = [(8, 8, 8)]
 def fail(*_): raise jax.errors.JaxRuntimeError("out of memory")
-cases = [next(bench_cases.products())._replace(**{"lax": fail} if index == "1" else {})]
-bench_cases.products = lambda: cases
+if index == "1": matmul.jnp = type("Failing", (), {"matmul": fail})
 """
 
 
@@ -257,7 +244,8 @@ def test_bench_stays_in_step_when_lax_fails_in_one_process(as_a_job):
 
 @pytest.mark.gpu
 def test_bench_in_two_processes(as_a_job, tmp_path):
-    before = "from jax_ext._cli import bench_cases as b; b.MESSAGE_KIB, b.NORM_ROWS = [16], [1]"
+    before = "from jax_ext._testing.cases import collectives as c, psum_rms_norm as n\n"
+    before += "c.TIMED_KIB, n.TIMED_ROWS = [16], [1]"
     arguments = "bench", "psum", "psum_rms_norm", "--json", tmp_path / "times.json"
     codes, _ = as_a_job(2, *arguments, before=before)
     assert codes == [0, 0]
@@ -271,7 +259,7 @@ def test_bench_in_two_processes(as_a_job, tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ("selftest sum", "OPERATION is 'sum'; use some of matmul"),
+        ("selftest sum", "OPERATION is 'sum'; use some of fp8"),
         ("selftest --processes 2", "give all of --coordinator"),
         ("bench --coordinator localhost --processes 2 --process-id 0", "use HOST:PORT"),
         ("bench --coordinator localhost:1 --processes 0 --process-id 0", "--processes is 0"),

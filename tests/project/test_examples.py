@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from safetensors.numpy import save_file
-from support.programs import on_cpu, run_python
+from support.programs import on_cpu, output_of
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 MLP = EXAMPLES / "tensor_parallel_mlp.py"
@@ -16,27 +16,23 @@ MLP = EXAMPLES / "tensor_parallel_mlp.py"
     ("arguments", "where"), [([], "4 x cpu in 1 process"), (["--ranks", 2], "2 x cpu in 2 process")]
 )
 def test_mlp_on_cpu(arguments, where):
-    run = on_cpu(MLP, *arguments)
-    assert run.returncode == 0, run.stderr
-    assert f"No GPU found: running on {where}" in run.stdout
-    assert "jax_ext kernels: none" in run.stdout
+    text = output_of(MLP, *arguments, platform="cpu")
+    assert f"No GPU found: running on {where}" in text
+    assert "jax_ext kernels: none" in text
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("ranks", [1, 2, 4])
 def test_mlp_on_gpu(ranks):
-    run = run_python(MLP, "--ranks", ranks)
-    assert run.returncode == 0, run.stderr
+    text = output_of(MLP, "--ranks", ranks)
     sums = ", 2 x jax_ext_psum" if ranks > 1 else ""
-    assert f"kernels: 1 x jax_ext_gated_matmul, 7 x jax_ext_matmul{sums}\n" in run.stdout
+    assert f"kernels: 1 x jax_ext_gated_matmul, 7 x jax_ext_matmul{sums}\n" in text
 
 
 def test_sequence_parallel_mlp(platform):
-    arguments = MLP, "--sequence-parallel", "--ranks", 2
-    run = run_python(*arguments) if platform == "gpu" else on_cpu(*arguments)
-    assert run.returncode == 0, run.stderr
+    text = output_of(MLP, "--sequence-parallel", "--ranks", 2, platform=platform)
     fused = "2 x jax_ext_all_gather_matmul, 2 x jax_ext_matmul, 2 x jax_ext_matmul_psum_scatter"
-    assert f"kernels: {fused if platform == 'gpu' else 'none'}\n" in run.stdout
+    assert f"kernels: {fused if platform == 'gpu' else 'none'}\n" in text
 
 
 def test_mlp_from_a_checkpoint(tmp_path):
@@ -47,43 +43,30 @@ def test_mlp_from_a_checkpoint(tmp_path):
         for name, shape in shapes.items()
     }
     save_file(tensors, path)
-    run = on_cpu(MLP, "--checkpoint", path)
-    assert run.returncode == 0, run.stderr
-    assert "hidden 40, width 96" in run.stdout
+    assert "hidden 40, width 96" in output_of(MLP, "--checkpoint", path, platform="cpu")
     run = on_cpu(MLP, "--checkpoint", path, "--layer", 5)
     assert run.returncode == 1
     assert "holds model.layers.5.mlp.gate_proj.weight" in run.stderr
 
 
 def test_moe_layer(platform):
-    example = EXAMPLES / "moe_layer.py"
-    run = run_python(example) if platform == "gpu" else on_cpu(example)
-    assert run.returncode == 0, run.stderr
-    assert ("128 experts" in run.stdout) == (platform == "gpu")
-    assert re.search(r"Step: [\d.]+ ms.*\nPeak memory: \d+ MiB", run.stdout)
+    text = output_of(EXAMPLES / "moe_layer.py", platform=platform)
+    assert ("128 experts" in text) == (platform == "gpu")
+    assert re.search(r"Step: [\d.]+ ms.*\nPeak memory: \d+ MiB", text)
 
 
 def test_expert_parallel_moe_layer(platform):
-    arguments = EXAMPLES / "moe_layer.py", "--ranks"
-    run = (
-        run_python(*arguments, 4, "--tokens", 2048) if platform == "gpu" else on_cpu(*arguments, 2)
-    )
-    assert run.returncode == 0, run.stderr
-    assert "error when a rank gets no token" in run.stdout
-    assert ("2 x jax_ext_ragged_all_to_all," in run.stdout) == (platform == "gpu")
+    options = ["--ranks", 4, "--tokens", 2048] if platform == "gpu" else ["--ranks", 2]
+    text = output_of(EXAMPLES / "moe_layer.py", *options, platform=platform)
+    assert "error when a rank gets no token" in text
+    assert ("2 x jax_ext_ragged_all_to_all," in text) == (platform == "gpu")
 
 
 def test_transpose():
-    run = run_python(EXAMPLES / "tma_transpose.py")
-    assert run.returncode == 0, run.stderr
-    assert "Transposed (1000, 2000)" in run.stdout
+    assert "Transposed (1000, 2000)" in output_of(EXAMPLES / "tma_transpose.py")
 
 
 @pytest.mark.parametrize("example", ["ring_shift.py", "halo_exchange.py", "symmetric_mailbox.py"])
 def test_collective_kernels(platform, example):
-    if platform == "gpu":
-        run, route = run_python(EXAMPLES / example, "--ranks", 3), "the kernel"
-    else:
-        run, route = on_cpu(EXAMPLES / example), "the reference"
-    assert run.returncode == 0, run.stderr
-    assert route in run.stdout
+    options, route = (["--ranks", 3], "the kernel") if platform == "gpu" else ([], "the reference")
+    assert route in output_of(EXAMPLES / example, *options, platform=platform)

@@ -20,7 +20,7 @@ import pytest
 from jax.sharding import Mesh
 from safetensors.numpy import save_file
 from support.kernels import lower_for_gpu
-from support.programs import on_cpu, run_python
+from support.programs import on_cpu, output_of
 
 GENERATE = Path(generate.__file__)
 SPECIAL_TOKENS = [generate.TURN_START, generate.TURN_END]
@@ -114,21 +114,20 @@ def answer_to(request):
     return generate.generate(request, 4, three_cpus())
 
 
-def assert_logits_match(run):
-    assert run.returncode == 0, run.stderr
-    print(run.stdout)
+def checked_output(*arguments, platform="cpu"):
+    text = output_of(GENERATE, *arguments, platform=platform)
     line = r"float32: prompt (\S+), answer (\S+); plain JAX in bfloat16 (\S+)"
     # The example's limit follows its reference, so this one is fixed.
-    assert all(0 < float(error) < 0.05 for error in re.search(line, run.stdout).groups())
+    assert all(0 < float(error) < 0.05 for error in re.search(line, text).groups())
+    return text
 
 
 def test_three_ranks_on_cpu(model):
-    run = on_cpu(GENERATE, "--model", model, "--tokens", 4, "--layers", 1, "--ranks", 3)
-    assert_logits_match(run)
-    assert "No GPU found: running on 3 x cpu in 3 process" in run.stdout
-    assert ", 1 layers" in run.stdout
-    assert run.stdout.count("\n4 tokens at") == 1
-    assert "jax_ext kernels: none" in run.stdout
+    text = checked_output("--model", model, "--tokens", 4, "--layers", 1, "--ranks", 3)
+    assert "No GPU found: running on 3 x cpu in 3 process" in text
+    assert ", 1 layers" in text
+    assert text.count("\n4 tokens at") == 1
+    assert "jax_ext kernels: none" in text
 
 
 @pytest.mark.gpu
@@ -138,18 +137,16 @@ def test_three_ranks_on_cpu(model):
     ids=["processes", "one process"],
 )
 def test_on_gpu(model, ranks):
-    run = run_python(GENERATE, "--model", model, "--tokens", 8, *ranks)
-    assert_logits_match(run)
+    text = checked_output("--model", model, "--tokens", 8, *ranks, platform="gpu")
     kernels = ", ".join(f"{count} x {name}" for name, count in KERNELS.items())
-    assert f"jax_ext kernels: {kernels}\n" in run.stdout
+    assert f"jax_ext kernels: {kernels}\n" in text
 
 
 def test_the_real_model_from_the_hub():
-    run = on_cpu(GENERATE, "--tokens", 6)
-    assert_logits_match(run)
-    assert "3 x cpu in 1 process" in run.stdout
-    assert "SmolLM2-135M-Instruct, 30 layers" in run.stdout
-    assert "The capital of France is Paris" in run.stdout
+    text = checked_output("--tokens", 6)
+    assert "3 x cpu in 1 process" in text
+    assert "SmolLM2-135M-Instruct, 30 layers" in text
+    assert "The capital of France is Paris" in text
 
 
 @pytest.mark.parametrize("tokens", [1, 16])

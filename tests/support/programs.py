@@ -21,6 +21,14 @@ def eventually(holds):
         time.sleep(0.002)
 
 
+def output_of(*arguments, platform=None):
+    """What a program prints. It must succeed."""
+    run = (on_cpu if platform == "cpu" else run_python)(*arguments)
+    print(run.stdout + run.stderr)
+    assert run.returncode == 0, run.stderr
+    return run.stdout
+
+
 def on_cpu(*arguments):
     return run_python(*arguments, env={**os.environ, "JAX_PLATFORMS": "cpu"})
 

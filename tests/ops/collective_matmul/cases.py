@@ -4,7 +4,6 @@ import functools
 
 import jax
 import numpy as np
-from jax import lax
 from support.arrays import BF16, whole_numbers
 from support.mesh import assert_shards, derivatives, on_vmap_axis, per_rank
 
@@ -13,36 +12,14 @@ from jax_ext._gemm.config import Tiling
 from jax_ext._gemm.dense import DenseParams
 from jax_ext._ops.collective_matmul import launch
 from jax_ext._ops.collectives.peers import peers_along
-
-
-def _products(x, w):
-    return np.stack([np.float32(a) @ np.float32(b) for a, b in zip(x, w, strict=True)]).astype(
-        x.dtype
-    )
-
-
-def expect_gathered(x, w):
-    return _products(np.stack([np.concatenate(x)] * len(x)), w)
-
-
-def expect_scattered(x, w):
-    return np.stack(np.split(np.float32(_products(x, w)).sum(0).astype(x.dtype), len(x)))
-
-
-def gather(x, w, axes="x"):
-    return jax_ext.all_gather_matmul(x, w, axes)
-
-
-def scatter(x, w, axes="x"):
-    return jax_ext.matmul_psum_scatter(x, w, axes)
-
-
-def plain_gather(x, w, axes="x"):
-    return lax.all_gather(x, axes, tiled=True) @ w
-
-
-def plain_scatter(x, w, axes="x"):
-    return lax.psum_scatter(x @ w, axes, tiled=True)
+from jax_ext._testing.cases.collective_matmul import (
+    expect_gathered,
+    expect_scattered,
+    gather,
+    plain_gather,
+    plain_scatter,
+    scatter,
+)
 
 
 def products_of_any_shape(mesh):

@@ -7,7 +7,7 @@ from support.kernels import disassemble, kernels_in, lowered, spills
 from support.mesh import line
 
 from jax_ext._kernel import lowering
-from ops.collective_matmul.cases import gather, scatter
+from jax_ext._testing.cases.collective_matmul import gather, scatter
 
 
 @pytest.mark.parametrize("function", [gather, scatter])

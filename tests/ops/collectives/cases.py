@@ -12,6 +12,7 @@ from support.mesh import EACH, assert_shards, per_rank, sharded, sum_over_x
 
 import jax_ext
 from jax_ext import collective_tuning, psum
+from jax_ext._testing.check import ring
 
 ALGORITHMS = [{}, {"one_shot_bytes": 0}, {"push_bytes": 0}]
 MAILBOX_SCRAMBLE = 0x9E3779B97F4A7C15
@@ -39,10 +40,6 @@ def assert_like_lax(mesh, body, *arrays, **options):
     """`body` takes the module of the collectives, and one rank's arrays."""
     got = per_rank(mesh, by_each_algorithm(functools.partial(body, jax_ext)), **options)(*arrays)
     assert_shards(got, [simulated(body, *arrays)] * len(ALGORITHMS))
-
-
-def ring(size):
-    return [(rank, (rank + 1) % size) for rank in range(size)]
 
 
 def whole_family(ops, x, axes="x", **groups):

@@ -11,19 +11,16 @@ from jax import P, lax
 from jax.sharding import AbstractMesh, Mesh
 from support.arrays import assert_equal, whole_numbers
 from support.kernels import lower_for_gpu
-from support.mesh import assert_shards, per_rank, sum_over_x
+from support.mesh import assert_shards, line, per_rank, sum_over_x
 
 import jax_ext
 from jax_ext import collective_tuning, psum
 from jax_ext._base import compat
 from jax_ext._dispatch import topology
-from ops.collectives.cases import CASES, ring, simulated, whole_family
+from jax_ext._testing.check import ring
+from ops.collectives.cases import CASES, simulated, whole_family
 
 X = np.arange(32, dtype=np.float32).reshape(4, 8)
-
-
-def line():
-    return Mesh(jax.devices("cpu"), "x")
 
 
 def over_x(body, out_specs=None, **options):

@@ -8,12 +8,12 @@ import numpy as np
 import pytest
 from jax import P
 from support.arrays import assert_equal, poisoned
-from support.grouped import dequantized, exact_fp8, grouped_product
+from support.grouped import exact_fp8
 from support.kernels import lower_for_gpu
 
 from jax_ext import fp8
-
-ROWS, WEIGHTS = (1, 128), (128, 128)
+from jax_ext._testing.cases.fp8 import ROWS, WEIGHTS, dequantized
+from jax_ext._testing.cases.ragged_dot import grouped_product
 
 
 def uneven(seed, shape):

@@ -8,18 +8,13 @@ import numpy as np
 import pytest
 from jax import P, lax
 from support.arrays import assert_equal, poisoned, small_operands, with_gradients
-from support.grouped import grouped_product, spans
 from support.kernels import lower_for_gpu
 
 from jax_ext import gated_matmul
+from jax_ext._testing.cases.gated_matmul import plain_gated
+from jax_ext._testing.cases.ragged_dot import grouped_product, spans
 
 SIZES = np.int32([3, 130, 0, 5])
-
-
-def plain(x, w_gate, w_up, *, activation="silu", group_sizes=None):
-    product = functools.partial(lax.ragged_dot, group_sizes=group_sizes)
-    gate, up = (x @ w if group_sizes is None else product(x, w) for w in (w_gate, w_up))
-    return getattr(jax.nn, activation)(gate) * up
 
 
 def random_operands(x, w, dtype="bfloat16"):
@@ -30,7 +25,7 @@ def random_operands(x, w, dtype="bfloat16"):
 
 def assert_close_to_float32(transform, *args):
     with jax.default_device(jax.devices("cpu")[0]):
-        want = jax.jit(transform(plain))(*map(np.float32, args))
+        want = jax.jit(transform(plain_gated))(*map(np.float32, args))
     got = jax.jit(transform(gated_matmul))(*args)
     for ours, exact in zip(*map(jax.tree.leaves, (got, want)), strict=True):
         assert (ours.shape, ours.dtype) == (exact.shape, args[0].dtype)
@@ -88,7 +83,7 @@ def test_gradient_of_one_operand(which):
 def test_second_derivative():
     args = random_operands((3, 4), (4, 5), "float32")
     got, want = (
-        jax.hessian(lambda *a, f=f: f(*a).sum(), (0, 1))(*args) for f in (gated_matmul, plain)
+        jax.hessian(lambda *a, f=f: f(*a).sum(), (0, 1))(*args) for f in (gated_matmul, plain_gated)
     )
     jax.tree.map(functools.partial(np.testing.assert_allclose, atol=1e-5), got, want)
 
@@ -110,7 +105,7 @@ def test_shard_map(platform):
         )
 
     args = random_operands((20, 16), (16, 32))
-    got, want = run(gated_matmul)(*args), with_gradients(plain)(*map(np.float32, args))
+    got, want = run(gated_matmul)(*args), with_gradients(plain_gated)(*map(np.float32, args))
     jax.tree.map(lambda a, b: np.testing.assert_allclose(np.float32(a), b, atol=0.1), got, want)
 
 

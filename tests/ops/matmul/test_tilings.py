@@ -97,4 +97,4 @@ def test_chosen_tiling_can_launch():
         assert tiling.stages >= 4
         assert tiling.shared_bytes <= MAX_SHARED_BYTES
         assert 1 <= tiling.clusters(problem, multiprocessors) <= tiling.tile_count(problem)
-        assert 1 <= tiling.band(problem, multiprocessors) <= tiling.cluster_tiles(problem)[0]
+        assert 1 <= tiling.raster_rows(problem, multiprocessors) <= tiling.cluster_tiles(problem)[0]

@@ -4,29 +4,11 @@ import functools
 
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from support.arrays import BF16, assert_close, whole_numbers
 from support.mesh import assert_shards, derivatives, on_vmap_axis, per_rank
 
-import jax_ext
+from jax_ext._testing.cases.psum_rms_norm import expect_norm, norm, plain_norm
 from ops.collectives.cases import ALGORITHMS, by_each_algorithm
-
-
-def expect_norm(x, residual, weight, eps):
-    total = np.float32(x).sum(0).astype(x.dtype)
-    rows = (np.float32(total) + np.float32(residual)).astype(jnp.result_type(x, residual))
-    wide, scales = np.float64(rows), np.float64(weight).reshape(len(x), *[1] * (x.ndim - 2), -1)
-    normed = wide / np.sqrt(np.square(wide).mean(-1, keepdims=True) + eps) * scales
-    return normed.astype(x.dtype), rows
-
-
-def norm(x, residual, weight, axes="x"):
-    return jax_ext.psum_rms_norm(x, residual, weight, axes, eps=0.5)
-
-
-def plain_norm(x, residual, weight, axes="x"):
-    rows = lax.psum(x, axes) + residual
-    return rows * lax.rsqrt(jnp.square(rows).mean(-1, keepdims=True) + 0.5) * weight, rows
 
 
 def norms_of_any_shape(mesh):
@@ -42,7 +24,7 @@ def norms_of_any_shape(mesh):
             whole_numbers(seed + at, (mesh.size, *side), dtype, 9)
             for at, (side, dtype) in enumerate(zip([shape, shape, shape[-1:]], dtypes, strict=True))
         ]
-        normed, rows = expect_norm(*arrays, eps=0.5)
+        normed, rows = expect_norm(*arrays)
         first, *others = per_rank(mesh, by_each_algorithm(norm))(*arrays)
         assert first[0].dtype == normed.dtype
         assert_close(first[0], normed, 4 * jnp.finfo(normed.dtype).eps)

@@ -11,7 +11,7 @@ from support.kernels import disassemble, lowered, spills
 from support.mesh import line
 
 from jax_ext._kernel import lowering
-from ops.psum_rms_norm.cases import norm, plain_norm
+from jax_ext._testing.cases.psum_rms_norm import norm, plain_norm
 
 
 def test_vmap_over_a_mesh_axis_of_the_weight_alone():

@@ -7,12 +7,14 @@ from jax import lax
 from support.arrays import BF16, whole_numbers
 from support.mesh import assert_shards, per_rank
 
-import jax_ext
-
-
-def traded(x):
-    """From an entry for each slice that a rank sends to one for each that it gets, and back."""
-    return x.reshape(len(x), len(x), -1).swapaxes(0, 1).reshape(x.shape)
+from jax_ext._testing.cases.collectives import traded
+from jax_ext._testing.cases.ragged_all_to_all import (
+    expect_fetched,
+    expect_sent,
+    expect_sent_and_fetched,
+    send,
+    send_and_fetch,
+)
 
 
 def random_slices(seed, ranks, per_peer, rows, overlapping=False):
@@ -32,35 +34,6 @@ def random_slices(seed, ranks, per_peer, rows, overlapping=False):
     return np.int32([here, sizes, there, traded(sizes)]), int((there + sizes).max()) + 1
 
 
-def _each_slice(*slices):
-    ranks, count = slices[0].shape
-    for rank, at in np.ndindex(ranks, count):
-        here, size, there = (int(vector[rank, at]) for vector in slices[:3])
-        if size:
-            peer = at // (count // ranks)
-            yield (rank, slice(here, here + size)), (peer, slice(there, there + size))
-
-
-def expect_sent(operand, output, *slices):
-    result = output.copy()
-    for here, there in _each_slice(*slices):
-        result[there] = operand[here]
-    return result
-
-
-def expect_fetched(source, rows, *slices):
-    result = np.zeros((len(source), rows, *source.shape[2:]), np.float32)
-    for here, there in _each_slice(*slices):
-        result[here] += source[there]
-    return result.astype(source.dtype)
-
-
-def send(operand, output, here, sizes, there, received, axes="x", **groups):
-    return jax_ext.ragged_all_to_all(
-        operand, output, here, sizes, there, received, axis_name=axes, **groups
-    )
-
-
 def ragged_rows_of_any_size(mesh):
     cases = [((), np.int8, 1), ((3,), BF16, 2), ((2, 33), np.float32, 40), ((2048,), BF16, 3)]
     cases.append(((), np.int32, 1100 // mesh.size))  # More slices than a block has threads.
@@ -78,12 +51,8 @@ def ragged_slices_that_are_empty_or_touch(mesh):
     slices = [*np.moveaxis(slices, 2, 0), traded(slices[..., 1])]
     operand, output = (whole_numbers(n, (size, n, 8), np.float32, 99) for n in (10, 4 * size))
 
-    def body(operand, output, *slices):
-        y, backward = jax.vjp(lambda x: send(x, output, *slices), operand)
-        return y, backward(output)[0]
-
-    want = expect_sent(operand, output, *slices), expect_fetched(output, 10, *slices)
-    assert_shards(per_rank(mesh, body)(operand, output, *slices), want)
+    arrays = operand, output, output, *slices
+    assert_shards(per_rank(mesh, send_and_fetch)(*arrays), expect_sent_and_fetched(*arrays))
 
 
 HUGE = 2**31 - 1

@@ -9,13 +9,11 @@ import pytest
 from support.arrays import assert_equal, whole_numbers
 from support.mesh import assert_shards, line, per_rank, world
 
+from jax_ext._testing.cases.ragged_all_to_all import expect_sent_and_fetched, send, send_and_fetch
 from ops.ragged_all_to_all.cases import (
     BAD_SLICES,
     bad_slices_fail_on_every_rank,
-    expect_fetched,
-    expect_sent,
     random_slices,
-    send,
     send_bad_slices,
 )
 
@@ -61,11 +59,7 @@ def test_random_slices(seed):
     size, sent = int(random.integers(2, 5)), int(random.integers(4, 40))
     slices, rows = random_slices(seed, size, random.integers(1, 4), sent, bool(seed % 2))
     operand, output = (whole_numbers(n, (size, n, 3), np.float32, 99) for n in (sent, rows))
-
-    def body(operand, output, *slices):
-        y, backward = jax.vjp(lambda x: send(x, output, *slices), operand)
-        return y, backward(output)[0]
-
-    want = expect_sent(operand, output, *slices), expect_fetched(output, sent, *slices)
-    assert_shards(per_rank(line(size), body)(operand, output, *slices), want)
-    assert_equal(jax.jit(jax.vmap(body, axis_name="x"))(operand, output, *slices), want)
+    arrays = operand, output, output, *slices
+    want = expect_sent_and_fetched(*arrays)
+    assert_shards(per_rank(line(size), send_and_fetch)(*arrays), want)
+    assert_equal(jax.jit(jax.vmap(send_and_fetch, axis_name="x"))(*arrays), want)

@@ -10,11 +10,12 @@ import numpy as np
 import pytest
 from jax import P, lax
 from support.arrays import assert_equal, poisoned, small_operands, whole_numbers, with_gradients
-from support.grouped import grouped_outer, grouped_product, random_sizes, spans
+from support.grouped import random_sizes
 from support.kernels import lower_for_gpu
 
 import jax_ext
 from jax_ext import fp8, ragged_dot
+from jax_ext._testing.cases.ragged_dot import grouped_outer, grouped_product, spans
 
 INT_MAX = 2**31 - 1
 

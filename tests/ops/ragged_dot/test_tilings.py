@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from support.arrays import assert_equal, poisoned, whole_numbers
-from support.grouped import dequantized, exact_fp8, grouped_outer, grouped_product, random_sizes
+from support.grouped import exact_fp8, random_sizes
 from support.kernels import machine_code, spills
 
 import jax_ext
@@ -17,6 +17,8 @@ from jax_ext._gemm.search import candidates
 from jax_ext._ops.fp8.launch import _TILES, multiply_scaled
 from jax_ext._ops.ragged_dot.launch import GroupedParams, RowTiling, multiply_rows
 from jax_ext._ops.ragged_dot.weight_gradient import contract_rows
+from jax_ext._testing.cases.fp8 import dequantized
+from jax_ext._testing.cases.ragged_dot import grouped_outer, grouped_product
 
 BF16, F32 = np.dtype(jnp.bfloat16), np.dtype(np.float32)
 

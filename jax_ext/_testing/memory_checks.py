@@ -8,7 +8,8 @@ import numpy as np
 from jax.sharding import Mesh
 
 import jax_ext
-from jax_ext._cli.checks.check import (
+from jax_ext._testing.check import (
+    AXIS,
     Check,
     Comparison,
     Needs,
@@ -17,9 +18,8 @@ from jax_ext._cli.checks.check import (
     on_each,
     on_ranks,
     split,
-    whole_numbers,
+    whole_operands,
 )
-from jax_ext._cli.job import AXIS
 
 _COUNT = 1 << 19  # Of float32, too many for a push.
 
@@ -33,7 +33,7 @@ def checks(ranks: int) -> Iterator[Check]:
     )
     in_place = Comparison(
         _sum_in_the_heap,
-        whole_numbers(ranks, (_COUNT,), dtype=np.float32, limit=999),
+        whole_operands(ranks, (_COUNT,), dtype=np.float32, limit=999),
         lambda x: on_each(ranks, x.sum(0)),
         symmetric=True,
         donate=(0,),
@@ -49,7 +49,7 @@ def _sum_in_the_heap(x: jax.Array) -> jax.Array:
 
 
 def _symmetric_arrays(mesh: Mesh) -> None:
-    inputs = whole_numbers(mesh.shape[AXIS], (_COUNT,), dtype=np.float32, limit=999)
+    inputs = whole_operands(mesh.shape[AXIS], (_COUNT,), dtype=np.float32, limit=999)
     (values,) = inputs(np.random.default_rng(0))
     with jax_ext.Runtime():
         copy = jax_ext.symmetric.put(on_ranks(mesh, values))

@@ -9,14 +9,7 @@ from jax import lax
 
 import jax_ext
 from jax_ext import Buffer, Launch, Shared, Team, TensorMap
-from jax_ext._cli.checks.check import (
-    Check,
-    Comparison,
-    Needs,
-    on_each,
-    whole_numbers,
-)
-from jax_ext._cli.job import AXIS
+from jax_ext._testing.check import AXIS, Check, Comparison, Needs, on_each, ring, whole_operands
 
 _STRIP = 256
 _COUNT = 4 * _STRIP - 24  # The last strip is short.
@@ -97,9 +90,8 @@ _CONSTANTS = {"STRIP": _STRIP, "ABSENT": _ABSENT}
 
 
 def _relay_with_lax(x: jax.Array) -> jax.Array:
-    size = lax.axis_size(AXIS)
-    ring = [(rank, (rank + 1) % size) for rank in range(size)]
-    return lax.ppermute(lax.ppermute(x, AXIS, ring) + x, AXIS, ring)
+    onward = ring(lax.axis_size(AXIS))
+    return lax.ppermute(lax.ppermute(x, AXIS, onward) + x, AXIS, onward)
 
 
 @jax_ext.kernel(_ON_ONE_DEVICE, reference=lambda x: 2 * x)
@@ -132,15 +124,17 @@ def sum_by_multimem(x: Buffer) -> Launch:
 
 
 def checks(ranks: int) -> Iterator[Check]:
-    one, two = (whole_numbers(ranks, *[(_COUNT,)] * n, dtype=np.float32, limit=999) for n in (1, 2))
+    one, two = (
+        whole_operands(ranks, *[(_COUNT,)] * n, dtype=np.float32, limit=999) for n in (1, 2)
+    )
     names = "kernel", "Buffer", "Launch", "TensorMap", "multiprocessor_count"
     yield Check(names, "TMA", Needs.DEVICE, Comparison(double_by_tma, one, lambda x: 2 * x))
 
     def relayed(y: np.ndarray, x: np.ndarray) -> np.ndarray:
         return y + np.roll(x, 1, 0) + np.roll(x, 2, 0)
 
-    def with_peers(case: str, comparison: Comparison, *names: str) -> Check:
-        return Check(("Team", "Shared", "kernel", *names), case, Needs.PEER_MEMORY, comparison)
+    def with_peers(label: str, comparison: Comparison, *names: str) -> Check:
+        return Check(("Team", "Shared", "kernel", *names), label, Needs.PEER_MEMORY, comparison)
 
     by_tma = Comparison(relay_by_tma, one, lambda x: relayed(0 * x, x))
     in_heap = Comparison(
@@ -151,7 +145,7 @@ def checks(ranks: int) -> Iterator[Check]:
     yield with_peers("peers' symmetric arrays", in_heap, "symmetric")
     summed = Comparison(
         sum_by_multimem,
-        whole_numbers(ranks, (_STRIP,), dtype=np.int32, limit=999),
+        whole_operands(ranks, (_STRIP,), dtype=np.int32, limit=999),
         lambda x: on_each(ranks, x.sum(0)),
         symmetric=True,
         why_not_checked=_why_no_multimem,

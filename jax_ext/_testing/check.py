@@ -13,10 +13,10 @@ from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 import jax_ext
-from jax_ext._cli.job import AXIS
 
 type Inputs = Callable[[np.random.Generator], Sequence[np.ndarray]]
 
+AXIS = "x"
 BF16 = np.dtype(jnp.bfloat16)
 # With new inputs each time, so that what an earlier one left behind is wrong.
 _RUNS, _CALLS_IN_A_RUN = 2, 4
@@ -39,14 +39,14 @@ class Needs(enum.Enum):
 
 class Check(NamedTuple):
     names: tuple[str, ...]  # The public names that it exercises. It is listed under the first.
-    case: str
+    label: str
     needs: Needs
     # Compiles kernels, on any thread and without the other processes. Calling the result checks.
     prepare: Callable[[Mesh], Callable[[], None]]
 
     @property
     def title(self) -> str:
-        return f"{self.names[0]} ({self.case})"
+        return f"{self.names[0]} ({self.label})"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,20 +61,15 @@ class Comparison:
     donate: tuple[int, ...] = ()
     why_not_checked: Callable[[Any], str | None] = lambda results: None
 
-    def program(self, mesh: Mesh) -> tuple[Any, list[jax.ShapeDtypeStruct]]:
-        """The jitted function and its operands' types. They join the ranks' arrays end to end."""
+    def __call__(self, mesh: Mesh) -> Callable[[], None]:
         mapped = jax.shard_map(self.function, mesh=mesh, in_specs=P(AXIS), out_specs=P(AXIS))
         # Sharing that work needs the same names in all processes' programs, and ours race.
         options = {"xla_gpu_shard_autotuning": False}
-        types = [
-            jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=split(mesh))
-            for x in map(np.concatenate, self.inputs(np.random.default_rng(0)))
-        ]
-        return jax.jit(mapped, donate_argnums=self.donate, compiler_options=options), types
-
-    def __call__(self, mesh: Mesh) -> Callable[[], None]:
-        program, types = self.program(mesh)
-        program.lower(*types)
+        program = jax.jit(mapped, donate_argnums=self.donate, compiler_options=options)
+        joined = map(np.concatenate, self.inputs(np.random.default_rng(0)))
+        program.lower(
+            *(jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=split(mesh)) for x in joined)
+        )
 
         def run(seed: int) -> tuple[Any, Any]:
             inputs = self.inputs(np.random.default_rng(seed))
@@ -96,7 +91,7 @@ class Comparison:
         return check
 
     def back_to_back(self) -> "Comparison":
-        """Several calls in one program, where no meeting of the hosts keeps the ranks in step."""
+        """Several calls in one program, with no rendezvous to keep the ranks in step."""
 
         def stacked(calls: Sequence[Any]) -> Any:
             return jax.tree.map(lambda *arrays: np.stack(arrays, 1), *calls)
@@ -137,7 +132,7 @@ def compare(got: Any, want: Any, tolerance: float = 0) -> None:
                 )
 
 
-def whole_numbers(
+def whole_operands(
     ranks: int, *shapes: Sequence[int], dtype: DTypeLike = BF16, limit: int = 1
 ) -> Inputs:
     """Their sums and products are exact in float32, in any order."""
@@ -148,8 +143,18 @@ def whole_numbers(
 
 
 def gradients(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Takes the result's cotangent after the operands."""
-    return lambda *arrays: jax.vjp(function, *arrays[:-1])[1](arrays[-1])
+    """Of the float operands, which come first. Takes the result's cotangent after all of them."""
+
+    def backward(*arrays: jax.Array) -> Any:
+        count = sum(jnp.issubdtype(x.dtype, np.floating) for x in arrays[:-1])
+        floats, indices, g = arrays[:count], arrays[count:-1], arrays[-1]
+        return jax.vjp(lambda *xs: function(*xs, *indices), *floats)[1](g)
+
+    return backward
+
+
+def ring(size: int) -> list[tuple[int, int]]:
+    return [(rank, (rank + 1) % size) for rank in range(size)]
 
 
 def on_each(ranks: int, array: np.ndarray) -> np.ndarray:

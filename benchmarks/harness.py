@@ -1,0 +1,68 @@
+"""What the benchmarks in JAX share: their start, their inputs, kernel times and verdicts."""
+
+import functools
+import os
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jax_ext._testing import timer
+from jax_ext._testing.processes import say
+
+type Inputs = Sequence[jax.Array]
+
+TOLERANCE = 1e-2  # In norm.
+# So much more than the L2 cache that whatever stays there, under any policy, hardly helps.
+_ROTATED_BYTES = 1 << 30
+
+
+def start() -> None:
+    """Prints what is being measured on, and forbids fallbacks."""
+    if jax.default_backend() != "gpu":
+        sys.exit("The benchmarks need a Hopper GPU.")
+    os.environ["JAX_EXT_STRICT"] = "1"
+    say(f"{jax.devices()[0].device_kind}, JAX {jax.__version__}")
+
+
+def random_inputs(
+    shapes: Sequence[tuple[int, ...]], dtype: str = "bfloat16", most: int = 8
+) -> list[Inputs]:
+    """Sets of normal random arrays. Zeros would run faster, as they draw less power."""
+    keys = iter(jax.random.split(jax.random.key(0), most * len(shapes)))
+    sets: list[Inputs] = []
+    while len(sets) < most and sum(x.nbytes for xs in sets for x in xs) < _ROTATED_BYTES:
+        sets.append([jax.random.normal(next(keys), shape, dtype) for shape in shapes])
+    return sets
+
+
+def kernel_times(
+    functions: Mapping[str, Callable[..., Any]],
+    sets: Sequence[Inputs],
+    like: str | None = None,
+    but: str | None = None,
+    rounds: int = 5,
+) -> dict[str, float]:
+    """Microseconds a call. All results `but` one must first be close to that of `like`."""
+    programs = {
+        name: jax.jit(lambda sets, f=f: [f(*inputs) for inputs in sets])
+        for name, f in functions.items()
+    }
+    if like:
+        want = jnp.float32(programs[like](sets)[0])
+        for name in (name for name in programs if name != but):
+            error = jnp.linalg.norm(programs[name](sets)[0] - want) / jnp.linalg.norm(want)
+            assert error < TOLERANCE, f"{name} is off by {error}"
+    return timer.medians(programs, functools.partial(timer.cupti, sets=sets), rounds)
+
+
+def at_least(ratio: float, target: float | None) -> str:
+    if target is None:
+        return f"{ratio:.3f}"
+    return f"{ratio:.3f} (target {target}, {'met' if ratio >= target else 'MISSED'})"
+
+
+def below(figure: float, target: float, unit: str = "") -> str:
+    return f"(target {target}{unit}, {'met' if figure < target else 'MISSED'})"

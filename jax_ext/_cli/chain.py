@@ -1,0 +1,40 @@
+"""Programs of many calls that XLA can neither merge nor drop."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import P, lax
+from jax.sharding import Mesh
+
+CALLS = 32
+
+
+def on_every_device(function: Callable[..., Any], mesh: Mesh, **options: Any) -> Any:
+    each = P(mesh.axis_names)
+    mapped = jax.shard_map(function, mesh=mesh, in_specs=each, out_specs=each, check_vma=False)
+    return jax.jit(mapped, **options)
+
+
+def chain(function: Callable[..., Any], mesh: Mesh) -> Any:
+    """From a list of inputs, which is donated, to that list and the last call's results."""
+
+    def calls(inputs: Sequence[jax.Array]) -> Any:
+        for _ in range(CALLS):
+            # Without the barrier, XLA would compute only the elements that are read.
+            results = lax.optimization_barrier(jax.tree.leaves(function(*inputs)))
+            never = jnp.isnan(sum(y[(0,) * y.ndim] for y in results))
+            inputs = [_touched(x, never) for x in inputs]
+        return inputs, results
+
+    return on_every_device(calls, mesh, donate_argnums=0)
+
+
+def _touched(x: jax.Array, never: jax.Array) -> jax.Array:
+    if not jnp.issubdtype(x.dtype, jnp.floating):
+        return x
+    corner = x[(slice(1),) * x.ndim]
+    return lax.dynamic_update_slice(
+        x, jnp.where(never, jnp.zeros_like(corner), corner), [0] * x.ndim
+    )

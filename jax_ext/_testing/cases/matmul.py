@@ -1,0 +1,35 @@
+"""`matmul`'s record."""
+
+from collections.abc import Iterator
+
+import jax.numpy as jnp
+import numpy as np
+
+import jax_ext
+from jax_ext._testing.case import Case, by_sides, gemm_flops
+from jax_ext._testing.check import Comparison, Needs, gradients, whole_operands
+
+M, N, K = 300, 520, 328  # Each ends inside a tile.
+TIMED = [(4096, 4096, 4096), (8192, 8192, 8192), (4096, 14336, 4096), (16, 14336, 4096)]
+
+
+def cases(ranks: int) -> Iterator[Case]:
+    backward = Comparison(
+        gradients(jax_ext.matmul),
+        whole_operands(ranks, (M, K), (K, N), (M, N), dtype=np.float16),
+        lambda a, b, g: (g @ b.mT, a.mT @ g),
+    )
+    yield Case(
+        "matmul",
+        Needs.DEVICE,
+        ours=jax_ext.matmul,
+        plain=jnp.matmul,
+        baseline="jnp.matmul",
+        expect=np.matmul,
+        shapes=lambda m, n, k: [(m, k), (k, n)],
+        checked=by_sides((M, N, K), (16, 512, 4096), (2048, 2304, 128)),
+        timed=by_sides(*TIMED),
+        timed_gradients=TIMED[:1],
+        flops=gemm_flops,
+        variants={"gradients": backward},
+    )

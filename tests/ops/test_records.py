@@ -1,0 +1,44 @@
+"""What holds for every operation, by its record in jax_ext/_testing/cases."""
+
+import jax
+import pytest
+from jax import P
+from jax.sharding import Mesh
+from support.mesh import line
+
+import jax_ext
+from jax_ext._testing import cases
+from jax_ext._testing.check import AXIS
+
+NAMES = list(cases.for_team(2))
+
+
+def test_every_operation_has_a_record():
+    homes = {name: getattr(value, "__module__", "") for name, value in vars(jax_ext).items()}
+    operations = {name for name, home in homes.items() if "._ops." in home} - {"collective_tuning"}
+    assert set(NAMES) == operations | {"fp8"}
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_first_check(mesh_platform, name):
+    """It raises if a result differs from NumPy's. `selftest` runs the others too."""
+    mesh = Mesh(jax.devices(mesh_platform), AXIS)
+    first, *_ = cases.for_team(mesh.size)[name].checks(mesh.size)
+    first.prepare(mesh)()
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_the_baseline_has_results_of_the_same_types(name):
+    case = cases.for_team(4)[name]
+
+    def types(function, size):
+        def run():
+            return function(*case.timed_inputs(size, jax.random.key(0)))
+
+        return jax.eval_shape(
+            jax.shard_map(run, mesh=line(), in_specs=(), out_specs=P(), check_vma=False)
+        )
+
+    assert case.timed
+    for size in case.timed.values():
+        assert types(case.ours, size) == types(case.plain, size)
