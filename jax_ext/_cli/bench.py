@@ -84,7 +84,7 @@ def _measure(case: Case, label: str, backward: bool, mesh: Mesh) -> dict[str, An
         inputs = case.timed_inputs(case.timed[label], key)
         if not backward:
             return inputs
-        result = jax.eval_shape(case.plain, *inputs)
+        result = jax.eval_shape(case.ours, *inputs)
         return [
             *inputs,
             jax.random.normal(jax.random.fold_in(key, len(inputs)), result.shape, result.dtype),

@@ -143,7 +143,7 @@ def whole_operands(
 
 
 def gradients(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Of the float operands, which come first. Takes the result's cotangent after all of them."""
+    """Of the float operands, which come first. Takes the result's cotangent last."""
 
     def backward(*arrays: jax.Array) -> Any:
         count = sum(jnp.issubdtype(x.dtype, np.floating) for x in arrays[:-1])

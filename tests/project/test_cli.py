@@ -137,7 +137,7 @@ def test_selftest_goes_on_after_a_wrong_result(here, monkeypatch):
 
 
 def test_selftest_reports_an_exception(here, monkeypatch):
-    monkeypatch.setattr(jax_ext, "ppermute", lambda *_: 1 / 0)
+    monkeypatch.setattr(jax_ext, "ppermute", lambda *_, **__: 1 / 0)
     code, text = here("selftest", "ppermute")
     assert code == 1
     assert "ZeroDivisionError" in text
