@@ -231,7 +231,7 @@ generate.main()
 )
 def test_bad_options_are_refused_before_ranks_start(model, monkeypatch, arguments, message):
     monkeypatch.setattr(sys, "argv", list(map(str, [GENERATE, "--model", model, *arguments])))
-    monkeypatch.delattr(generate.local_ranks, "run")
+    monkeypatch.delattr(generate.processes, "run")
     with pytest.raises(SystemExit, match=message):
         generate.main()
 
