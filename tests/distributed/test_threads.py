@@ -10,19 +10,22 @@ import time
 import numpy as np
 import pytest
 import symmetric_mailbox
-import thread_ranks
 from ops.collectives.cases import ALGORITHMS
 from support.programs import eventually, run_python
-from thread_ranks import AXIS, cuda, nccl
 
 import jax_ext
 from distributed.fused_recordings import fused_recordings
 from distributed.thread_stress import SLOT_BYTES, Workload, helpers, make_call, stress
 from jax_ext import _native
+from jax_ext._testing import threads
+from jax_ext._testing.check import AXIS
+from jax_ext._testing.threads import cuda, nccl
+
+DIRECT = {"push_bytes": 0}
 
 
-def run_threads(body, ranks, **settings):
-    code = f"import {__name__} as t; t.thread_ranks.start(); t.{body.__name__}({ranks})"
+def run_threads(body, *arguments, **settings):
+    code = f"import {__name__} as t; t.threads.start(); t.{body.__name__}(*{arguments})"
     run = run_python("-P", "-c", code, env=os.environ | settings)
     sys.stdout.write(run.stdout + run.stderr)
     return run
@@ -54,7 +57,7 @@ def lower_set_counters(ranks):
         args = [jax_ext.Team(AXIS), value]
         return jax_ext.Launch(args=args, outputs=value, grid=_native.MAILBOX_BLOCKS, block=32)
 
-    return thread_ranks.lower(set_counters, ranks, np.zeros(1, np.uint32))
+    return threads.lower(set_counters, ranks, np.zeros(1, np.uint32))
 
 
 def counters_wrap(ranks):
@@ -74,11 +77,11 @@ def counters_wrap(ranks):
                 rank.run(program)
         work.assert_right(2 * 5 * len(calls))
 
-    thread_ranks.run(ranks, body)
+    threads.run(ranks, body)
 
 
 def allocations_come_and_go(ranks):
-    calls, kernels = [make_call(ranks, 2, 0, 1000, {"push_bytes": 0})], helpers(ranks)
+    calls, kernels = [make_call(ranks, 2, 0, 1000, DIRECT)], helpers(ranks)
 
     def body(rank):
         work = Workload(rank, kernels)
@@ -92,12 +95,12 @@ def allocations_come_and_go(ranks):
             nccl("ncclMemFree", base)
         work.assert_right(70)
 
-    thread_ranks.run(ranks, body)
+    threads.run(ranks, body)
 
 
 def communicators_are_replaced(ranks):
     """As XLA does it, without a word. The runtime then ends with dead and live teams."""
-    calls, kernels = [make_call(ranks, 2, 0, 1000, {"push_bytes": 0})], helpers(ranks)
+    calls, kernels = [make_call(ranks, 2, 0, 1000, DIRECT)], helpers(ranks)
 
     def body(rank, destroy):
         work = Workload(rank, kernels)
@@ -111,7 +114,7 @@ def communicators_are_replaced(ranks):
 
     with jax_ext.Runtime():
         for destroy in (True, True, False, True):
-            thread_ranks.run(ranks, functools.partial(body, destroy=destroy))
+            threads.run(ranks, functools.partial(body, destroy=destroy))
         assert jax_ext.memory_stats()["windows"]
     eventually(lambda: not any(jax_ext.memory_stats().values()))
 
@@ -121,10 +124,10 @@ def _mailboxes(ranks):
     symmetric_mailbox.AXIS, words = AXIS, symmetric_mailbox.WORDS
     box = np.zeros(symmetric_mailbox.HEADER + 2 * words, np.uint32)
     box[: symmetric_mailbox.HEADER] = 2**32 - 1000  # So that the counters wrap.
-    call = thread_ranks.lower(symmetric_mailbox.pass_on, ranks, box, box[:words])
+    call = threads.lower(symmetric_mailbox.pass_on, ranks, box, box[:words])
     gpus = [rank % cuda("cuDeviceGetCount") for rank in range(ranks)]
-    thread_ranks._nccl_library()
-    return call, box, _native.allocate_symmetric(0, gpus, box.nbytes, 0, lambda note: [note])
+    threads._nccl_library()
+    return call, box, _native.allocate_symmetric(0, gpus, box.nbytes, 0, lambda message: [message])
 
 
 def mailbox_without_barriers(ranks, steps=5000, batch=100):
@@ -148,7 +151,7 @@ def mailbox_without_barriers(ranks, steps=5000, batch=100):
         got = rank.read(received, sent[0].size, np.uint32).reshape(steps, -1)
         assert not got[0].any() and (got[1:] == sent[rank.index - 1, :-1]).all()
 
-    thread_ranks.run(ranks, body)
+    threads.run(ranks, body)
 
 
 @pytest.mark.gpu
@@ -160,7 +163,7 @@ def test_long_lives(body):
     assert run_threads(body, 3).returncode == 0
 
 
-def _one_rank_strays(settings, launches):
+def one_rank_strays(settings, launches):
     """Both ranks announce one call. Rank 1 then launches one of another size, or none."""
     calls = [make_call(2, 3, 0, count, settings).attributes for count in (64, 68)]
 
@@ -173,10 +176,10 @@ def _one_rank_strays(settings, launches):
             (other if rank.index else right).execute(rank.stream)
         cuda("cuStreamSynchronize", rank.stream)
 
-    thread_ranks.run(2, body)
+    threads.run(2, body)
 
 
-def wait_alone(_):
+def wait_alone():
     call, box, (_owner, boxes, _) = _mailboxes(2)
 
     def body(rank):
@@ -189,38 +192,26 @@ def wait_alone(_):
             program.execute(rank.stream)
         cuda("cuStreamSynchronize", rank.stream)
 
-    thread_ranks.run(2, body)
-
-
-def push_alone(_):
-    _one_rank_strays({}, launches=False)
-
-
-def barrier_alone(_):
-    _one_rank_strays({"push_bytes": 0}, launches=False)
-
-
-def pushes_differ(_):
-    _one_rank_strays({}, launches=True)
-
-
-def barriers_differ(_):
-    _one_rank_strays({"push_bytes": 0}, launches=True)
+    threads.run(2, body)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("body", "words"),
+    ("call", "words"),
     [
-        (wait_alone, "pass_on.*did not arrive"),
-        (push_alone, "jax_ext_all_to_all.*did not arrive"),
-        (barrier_alone, "jax_ext_all_to_all.*did not arrive"),
-        (pushes_differ, "jax_ext_all_to_all.*(a different collective|did not arrive)"),
-        (barriers_differ, "jax_ext_all_to_all.*a different collective"),
+        ([wait_alone], "pass_on.*did not arrive"),
+        ([one_rank_strays, {}, False], "jax_ext_all_to_all.*did not arrive"),
+        ([one_rank_strays, DIRECT, False], "jax_ext_all_to_all.*did not arrive"),
+        (
+            [one_rank_strays, {}, True],
+            "jax_ext_all_to_all.*(a different collective|did not arrive)",
+        ),
+        ([one_rank_strays, DIRECT, True], "jax_ext_all_to_all.*a different collective"),
     ],
+    ids=["wait alone", "push alone", "barrier alone", "pushes differ", "barriers differ"],
 )
-def test_kernel_fails_and_names_itself(body, words):
-    run = run_threads(body, 2, JAX_EXT_TIMEOUT_S="2")
+def test_kernel_fails_and_names_itself(call, words):
+    run = run_threads(*call, JAX_EXT_TIMEOUT_S="2")
     assert "CUDA_ERROR_ILLEGAL_ADDRESS" in run.stderr
     assert re.search(words, run.stdout + run.stderr)
 
