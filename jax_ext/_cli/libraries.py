@@ -13,6 +13,7 @@ from cuda.bindings import nvrtc as nvrtc_bindings
 from cuda.pathfinder import DynamicLibNotFoundError, load_nvidia_dynamic_lib
 
 from jax_ext import _native
+from jax_ext._compiler.headers import nccl_package
 from jax_ext._dispatch import topology
 from jax_ext._memory import views
 
@@ -92,10 +93,8 @@ def nvrtc() -> Library:
 def nccl() -> Library:
     """The one that JAX has loaded, or else the one that it would."""
     if not _native.loaded_nccl_version():
-        spec = importlib.util.find_spec("nvidia") and importlib.util.find_spec("nvidia.nccl")
-        folders = list(spec.submodule_search_locations or ()) if spec else []
-        ctypes.CDLL(Path(folders[0], "lib", _NCCL) if folders else _NCCL)
-    version = topology._dotted(_native.loaded_nccl_version())
+        ctypes.CDLL(package / "lib" / _NCCL if (package := nccl_package()) else _NCCL)
+    version = topology.dotted(_native.loaded_nccl_version())
     return Library(version, _path_of(ctypes.CDLL(_NCCL).ncclGetVersion))
 
 
@@ -109,7 +108,7 @@ def versions(with_gpu: bool) -> dict[str, str]:
     if with_gpu:
         found |= {"driver": driver().version, "nvrtc": nvrtc().version}
     if code := _native.loaded_nccl_version():
-        found["nccl"] = topology._dotted(code)
+        found["nccl"] = topology.dotted(code)
     return found
 
 

@@ -1,4 +1,4 @@
-"""The command line of `python -m jax_ext`. docs/commands.md is its manual."""
+"""The command line of `python -m jax_ext`. docs/reference/commands.md is its manual."""
 
 import argparse
 import os

@@ -75,12 +75,16 @@ C_LIBRARY = {
 }
 
 
+def nccl_package() -> Path | None:
+    """The first on the path, whose library JAX loads."""
+    spec = importlib.util.find_spec("nvidia") and importlib.util.find_spec("nvidia.nccl")
+    return Path(next(iter(spec.submodule_search_locations or ()))) if spec else None
+
+
 @functools.cache
-def _nccl_folder() -> str | None:
-    # JAX loads the library of the first such package on the path, so take the headers from there.
-    if importlib.util.find_spec("nvidia") and (spec := importlib.util.find_spec("nvidia.nccl")):
-        return str(Path(next(iter(spec.submodule_search_locations or ())), "include"))
-    return find_nvidia_header_directory("nccl")
+def _nccl_folder() -> Path | str | None:
+    package = nccl_package()
+    return package / "include" if package else find_nvidia_header_directory("nccl")
 
 
 @functools.cache

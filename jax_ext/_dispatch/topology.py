@@ -22,10 +22,10 @@ def why_no_device_api(ranks: int) -> str | None:
     if not headers:
         return "NCCL's headers are not installed; install jax_ext's cuda13 extra"
     if headers < _native.OLDEST_NCCL:
-        needed = _dotted(_native.OLDEST_NCCL)
-        return f"the kernel needs NCCL {needed}, but {_dotted(headers)} is installed; {fix}"
+        needed = dotted(_native.OLDEST_NCCL)
+        return f"the kernel needs NCCL {needed}, but {dotted(headers)} is installed; {fix}"
     if 0 < loaded < headers:
-        return f"NCCL {_dotted(loaded)} is loaded, but its headers are {_dotted(headers)}; {fix}"
+        return f"NCCL {dotted(loaded)} is loaded, but its headers are {dotted(headers)}; {fix}"
     return None
 
 
@@ -59,7 +59,7 @@ def host_of(device: object) -> int:
     return getattr(device, "partition_index", 0)
 
 
-def _dotted(code: int) -> str:
+def dotted(code: int) -> str:
     return f"{code // 10000}.{code // 100 % 100}.{code % 100}"
 
 

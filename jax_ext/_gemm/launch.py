@@ -14,7 +14,7 @@ from jax_ext._kernel.tensor_map import TensorMap
 _WARP_ROWS = 16
 
 
-def gemm_launch(
+def launch(
     tiling: Tiling, clusters: int, args: Sequence[object], outputs: object, **constants: object
 ) -> Builtin:
     return Builtin(

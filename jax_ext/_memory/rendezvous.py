@@ -15,7 +15,7 @@ type Words = Sequence[int]  # MESSAGE_WORDS of them, each below 2 ** 64.
 type AllGather = Callable[[Words], Sequence[Words]]
 
 
-def _note(word: int = 0) -> Words:
+def _message(word: int = 0) -> Words:
     return [word] * _native.MESSAGE_WORDS
 
 
@@ -35,10 +35,10 @@ def connect(mesh: Mesh) -> AllGather:
 
     if len(processes) > _native.MAX_RANKS:
         return through_xla
-    name = f"/jax_ext-heap-{through_xla(_note(secrets.randbits(64)))[0][0]}"
+    name = f"/jax_ext-heap-{through_xla(_message(secrets.randbits(64)))[0][0]}"
     exchange, rank = None, processes.tolist().index(jax.process_index())
     with contextlib.suppress(RuntimeError):  # The others must hear of it, and not wait for us.
         exchange = _native.HostExchange(name, rank, len(processes))
-    through_xla(_note())
-    sealed = through_xla(_note(int(exchange is not None and exchange.seal())))
+    through_xla(_message())
+    sealed = through_xla(_message(int(exchange is not None and exchange.seal())))
     return exchange.all_gather if exchange and np.all(sealed) else through_xla

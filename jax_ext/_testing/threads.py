@@ -6,7 +6,6 @@ Each rank gets a GPU of its own if there are enough. JAX only lowers the calls h
 
 import ctypes
 import functools
-import importlib.util
 import os
 import threading
 import traceback
@@ -20,6 +19,7 @@ from jax.extend.mlir import ir
 
 import jax_ext
 from jax_ext import _native
+from jax_ext._compiler.headers import nccl_package
 from jax_ext._testing import processes
 from jax_ext._testing.check import AXIS
 
@@ -68,9 +68,7 @@ def cuda(name: str, *arguments: Any) -> Any:
 
 @functools.cache
 def _nccl_library() -> ctypes.CDLL:
-    package = importlib.util.find_spec("nvidia.nccl")
-    assert package and package.submodule_search_locations
-    return ctypes.CDLL(f"{next(iter(package.submodule_search_locations))}/lib/libnccl.so.2")
+    return ctypes.CDLL(f"{nccl_package()}/lib/libnccl.so.2")
 
 
 def nccl(name: str, *arguments: Any) -> None:

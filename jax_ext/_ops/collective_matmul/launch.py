@@ -8,16 +8,9 @@ from jax_ext import _native
 from jax_ext._base.numerics import ceil_div
 from jax_ext._compiler.headers import KERNELS
 from jax_ext._dispatch.primitives import Results
+from jax_ext._gemm import launch as gemm
 from jax_ext._gemm.config import PANEL, Problem, Tiling
 from jax_ext._gemm.dense import DenseParams, dense_constants, tile_fields
-from jax_ext._gemm.launch import (
-    aligned,
-    gemm_launch,
-    operand_map,
-    result_map,
-    why_no_gemm,
-    with_aligned_rows,
-)
 from jax_ext._gemm.search import choose_tiling
 from jax_ext._kernel.buffer import Buffer
 from jax_ext._kernel.decorator import kernel
@@ -36,9 +29,9 @@ _MOST_ELEMENTS = 2**33
 
 def why_unsupported(x: Any, w: Any, *, params: DenseParams, **_: object) -> str | None:
     rows, *sides = params.sides(x.shape, w.shape)
-    if rows * aligned(max(sides), x.dtype) > _MOST_ELEMENTS:
+    if rows * gemm.aligned(max(sides), x.dtype) > _MOST_ELEMENTS:
         return f"the kernel takes x and its product up to 2**33 elements, not {rows} x {max(sides)}"
-    return why_no_gemm([x, w], params.dtype)
+    return gemm.why_no_gemm([x, w], params.dtype)
 
 
 def choose_resident_tiling(problem: Problem, multiprocessors: int) -> Tiling:
@@ -73,7 +66,7 @@ def gather(
 ) -> Results:
     setting = _setting(len(x), x, w, peers, params, tiling)
     results = _launch_gather(
-        with_aligned_rows(x), with_aligned_rows(w), keep_rows=keep_rows, **setting
+        gemm.with_aligned_rows(x), gemm.with_aligned_rows(w), keep_rows=keep_rows, **setting
     )
     widths = params.sides(x.shape, w.shape)[1:]
     return [y[..., :width].reshape(-1, width) for y, width in zip(results, widths, strict=False)]
@@ -84,7 +77,7 @@ def scatter(
 ) -> Results:
     shards = x.reshape(peers.team.size, -1, x.shape[1])
     setting = _setting(shards.shape[1], x, w, peers, params, tiling)
-    y = _launch_scatter(with_aligned_rows(shards), with_aligned_rows(w), **setting)
+    y = _launch_scatter(gemm.with_aligned_rows(shards), gemm.with_aligned_rows(w), **setting)
     return [y[:, : setting["problem"].n]]
 
 
@@ -99,7 +92,7 @@ def _launch_gather(
 ) -> Launch:
     ranks, multiprocessors = peers.team.size, _multiprocessors(peers)
     gathered = Buffer((ranks, *x.shape), x.dtype)
-    y = Buffer((ranks, problem.m, aligned(problem.n, x.dtype)), x.dtype)
+    y = Buffer((ranks, problem.m, gemm.aligned(problem.n, x.dtype)), x.dtype)
     clusters, (load_x, load_w) = tiling.clusters(problem, multiprocessors), tiling.loads(problem)
 
     # A shard has few rows of tiles, so a last raster group much lower than the rest would count.
@@ -116,11 +109,11 @@ def _launch_gather(
         chunk_steps=chunk_steps,
     )
     maps = [
-        *(operand_map(rows, load_x.box_rows) for rows in (x, gathered)),
-        operand_map(w, load_w.box_rows),
-        result_map(y),
+        *(gemm.operand_map(rows, load_x.box_rows) for rows in (x, gathered)),
+        gemm.operand_map(w, load_w.box_rows),
+        gemm.result_map(y),
     ]
-    return gemm_launch(
+    return gemm.launch(
         tiling,
         clusters,
         [peers.team, *maps, x, Shared(gathered), fields],
@@ -136,7 +129,7 @@ def _launch_scatter(
     x: Buffer, w: Buffer, *, peers: Peers, problem: Problem, tiling: Tiling
 ) -> Launch:
     ranks, multiprocessors = peers.team.size, _multiprocessors(peers)
-    y = Buffer((problem.m, aligned(problem.n, x.dtype)), x.dtype)
+    y = Buffer((problem.m, gemm.aligned(problem.n, x.dtype)), x.dtype)
     inbox = Buffer((ranks, *y.shape), x.dtype)
     load_x, load_w = tiling.loads(problem)
 
@@ -148,11 +141,11 @@ def _launch_scatter(
         shard_rows=problem.m,
         row_packets=y.nbytes // problem.m // PACKET_BYTES,
     )
-    maps = [operand_map(x, load_x.box_rows), operand_map(w, load_w.box_rows)]
-    return gemm_launch(
+    maps = [gemm.operand_map(x, load_x.box_rows), gemm.operand_map(w, load_w.box_rows)]
+    return gemm.launch(
         tiling,
         tiling.clusters(problem, multiprocessors),
-        [peers.team, *maps, Shared(result_map(inbox)), inbox, y, fields],
+        [peers.team, *maps, Shared(gemm.result_map(inbox)), inbox, y, fields],
         y,
         **_constants(x, w, problem, tiling),
         **reduction_constants(peers.team, x.dtype),

@@ -16,15 +16,7 @@ from jax_ext._dispatch.op import define_op
 from jax_ext._dispatch.primitives import Results
 from jax_ext._dispatch.route import Route
 from jax_ext._gemm.dense import DenseParams
-from jax_ext._ops.collective_matmul import launch
-from jax_ext._ops.collective_matmul.reference import (
-    all_gathered,
-    as_rows,
-    gather_separately,
-    product,
-    scatter_separately,
-    scattered,
-)
+from jax_ext._ops.collective_matmul import launch, reference
 from jax_ext._ops.collectives.peers import Peers, team_of
 from jax_ext._ops.matmul.reference import MatmulParams
 from jax_ext._ops.matmul.rules import bind_matmul
@@ -76,7 +68,7 @@ def _gather_jvp(
 ) -> Any:
     (x, w), (dx, dw) = primals, tangents
     y, *gathered = bind_gather(x, w, peers, params, keep_rows or not _is_zero(dw))
-    terms = [] if _is_zero(dw) else [product(gathered[0], dw, params)]
+    terms = [] if _is_zero(dw) else [reference.product(gathered[0], dw, params)]
     kept = gathered[:keep_rows]
     if _is_zero(dx):
         return [y, *kept], [*terms, *(ad.Zero(jax.typeof(rows).to_tangent_aval()) for rows in kept)]
@@ -89,9 +81,13 @@ def _scatter_jvp(
 ) -> Any:
     (x, w, *addends), (dx, dw, *daddends) = primals, tangents
     terms = [term for term in daddends if not _is_zero(term)]
-    terms += [] if _is_zero(dw) else [product(x, dw, params)]
+    terms += [] if _is_zero(dw) else [reference.product(x, dw, params)]
     addend = [sum(terms[1:], terms[0])] if terms else []
-    dy = scattered(addend[0], peers) if _is_zero(dx) else bind_scatter(dx, w, addend, peers, params)
+    dy = (
+        reference.scattered(addend[0], peers)
+        if _is_zero(dx)
+        else bind_scatter(dx, w, addend, peers, params)
+    )
     return [bind_scatter(x, w, addends, peers, params)], [dy]
 
 
@@ -104,10 +100,10 @@ def _gather_transpose(
 ) -> list[Any]:
     g, addends = cotangents[0], [h for h in cotangents[1:] if not _is_zero(h)]
     if not ad.is_undefined_primal(x):
-        dw = None if _is_zero(g) else _weights_gradient(all_gathered(x, peers), g, params)
+        dw = None if _is_zero(g) else _weights_gradient(reference.all_gathered(x, peers), g, params)
         return [None, dw]
     if _is_zero(g):
-        return [scattered(addends[0], peers) if addends else None, None]
+        return [reference.scattered(addends[0], peers) if addends else None, None]
     return [bind_scatter(g, w, addends, peers, _flipped(params)), None]
 
 
@@ -121,7 +117,7 @@ def _scatter_transpose(
     if ad.is_undefined_primal(x):
         dx, *gathered = bind_gather(g, w, peers, _flipped(params), keep_rows=any(linear))
     else:
-        gathered = [all_gathered(g, peers)]
+        gathered = [reference.all_gathered(g, peers)]
     if ad.is_undefined_primal(w):
         dw = _weights_gradient(x, gathered[0], params)
     return [dx, dw, *(gathered[0] if wanted else None for wanted in linear)]
@@ -136,7 +132,7 @@ def _more_rows(function: Any) -> Any:
         x = jnp.moveaxis(operands[0], dims[0], 1)
         if not (count := x.shape[1]):
             return None
-        results = function(as_rows(x), operands[1], **static)
+        results = function(reference.as_rows(x), operands[1], **static)
         return [y.reshape(len(y) // count, count, y.shape[1]) for y in results], [1] * len(results)
 
     return batch
@@ -145,7 +141,7 @@ def _more_rows(function: Any) -> Any:
 gather_p = define_op(
     "jax_ext.all_gather_matmul",
     result_types=_gather_types,
-    reference=gather_separately,
+    reference=reference.gather_separately,
     has_work=_has_work,
     why_unsupported=launch.why_unsupported,
     launch=launch.gather,
@@ -158,7 +154,7 @@ gather_p = define_op(
 scatter_p = define_op(
     "jax_ext.matmul_psum_scatter",
     result_types=_scatter_types,
-    reference=scatter_separately,
+    reference=reference.scatter_separately,
     has_work=_has_work,
     why_unsupported=launch.why_unsupported,
     launch=launch.scatter,

@@ -11,12 +11,7 @@ from jax import lax
 from jax_ext._base import compat
 from jax_ext._base.coercion import integers
 from jax_ext._base.mesh_types import checks_vma
-from jax_ext._ops.collectives.leaves import (
-    join_from_ranks,
-    leave_to_lax,
-    over_leaves,
-    split_for_ranks,
-)
+from jax_ext._ops.collectives import leaves
 from jax_ext._ops.collectives.reference import CollectiveParams, Pattern
 from jax_ext._ops.collectives.rules import bind_collective
 
@@ -53,12 +48,12 @@ def all_gather(
 
     def ours(array: jax.Array, collective: CollectiveParams) -> jax.Array:
         if to == "reduced":
-            leave_to_lax("all_gather", array, "to is 'reduced'")
+            leaves.leave_to_lax("all_gather", array, "to is 'reduced'")
             return with_lax(array)
         gathered = _move(array, collective, invariant=to == "invarying")
-        return join_from_ranks("axis", gathered, axis, tiled)
+        return leaves.join_from_ranks("axis", gathered, axis, tiled)
 
-    return over_leaves(
+    return leaves.over_leaves(
         x, "all_gather", Pattern.ALL_GATHER, axis_name, groups, ours=ours, with_lax=with_lax
     )
 
@@ -91,10 +86,10 @@ def psum_scatter(
 
     def ours(array: jax.Array, collective: CollectiveParams) -> jax.Array:
         ranks = collective.team.size
-        chunks = split_for_ranks("scatter_dimension", array, scatter_dimension, ranks, tiled)
+        chunks = leaves.split_for_ranks("scatter_dimension", array, scatter_dimension, ranks, tiled)
         return bind_collective(chunks, collective)
 
-    return over_leaves(
+    return leaves.over_leaves(
         x, "psum_scatter", Pattern.REDUCE_SCATTER, axis_name, groups, ours=ours, with_lax=with_lax
     )
 
@@ -127,10 +122,10 @@ def all_to_all(
 
     def ours(array: jax.Array, collective: CollectiveParams) -> jax.Array:
         ranks = collective.team.size
-        chunks = split_for_ranks("split_axis", array, split_axis, ranks, tiled)
-        return join_from_ranks("concat_axis", _move(chunks, collective), concat_axis, tiled)
+        chunks = leaves.split_for_ranks("split_axis", array, split_axis, ranks, tiled)
+        return leaves.join_from_ranks("concat_axis", _move(chunks, collective), concat_axis, tiled)
 
-    return over_leaves(
+    return leaves.over_leaves(
         x, "all_to_all", Pattern.ALL_TO_ALL, axis_name, groups, ours=ours, with_lax=with_lax
     )
 
@@ -152,7 +147,7 @@ def ppermute(x: Any, axis_name: Hashable, perm: Sequence[tuple[int, int]]) -> An
         return _move(array, dataclasses.replace(collective, pairs=pairs))
 
     with_lax = functools.partial(lax.ppermute, axis_name=axis_name, perm=perm)
-    return over_leaves(
+    return leaves.over_leaves(
         x, "ppermute", Pattern.PERMUTE, axis_name, None, ours=ours, with_lax=with_lax
     )
 

@@ -7,9 +7,9 @@ import jax
 from jax_ext._base.devices import multiprocessor_count
 from jax_ext._base.numerics import DType, ceil_div
 from jax_ext._compiler.headers import KERNELS
+from jax_ext._gemm import launch as gemm
 from jax_ext._gemm.config import Tiling
 from jax_ext._gemm.groups import RowGroups
-from jax_ext._gemm.launch import aligned, gemm_launch, operand_map, result_map, with_aligned_rows
 from jax_ext._gemm.strips import Strips
 from jax_ext._kernel.buffer import Buffer
 from jax_ext._kernel.decorator import kernel
@@ -54,9 +54,9 @@ def multiply_scaled(
         tiling.resident_clusters(multiprocessor_count()),
     )
     padded, _ = _launch(
-        with_aligned_rows(x),
+        gemm.with_aligned_rows(x),
         x_scales,
-        with_aligned_rows(w),
+        gemm.with_aligned_rows(w),
         w_scales,
         strips.tables(groups),
         dtype=dtype,
@@ -78,7 +78,7 @@ def _launch(
     strips: Strips,
     tiling: Tiling,
 ) -> Launch:
-    out = Buffer((strips.rows, aligned(w.shape[-2], dtype)), dtype)
+    out = Buffer((strips.rows, gemm.aligned(w.shape[-2], dtype)), dtype)
     # TMA is slow outside an array, so a box shrinks to a short one that no other block shares.
     x_rows = min(tiling.m, strips.rows) if tiling.cluster_n == 1 else tiling.m
     table, fields = strips.arguments(tables)
@@ -90,13 +90,13 @@ def _launch(
         step_bytes=(x_rows + tiling.n) * BLOCK,
     )
     maps = [
-        operand_map(x, x_rows // tiling.cluster_n),
-        operand_map(w, tiling.n // tiling.cluster_m),
+        gemm.operand_map(x, x_rows // tiling.cluster_n),
+        gemm.operand_map(w, tiling.n // tiling.cluster_m),
     ]
-    return gemm_launch(
+    return gemm.launch(
         tiling,
         strips.clusters,
-        [*maps, result_map(out), x_scales, w_scales, out, table, problem],
+        [*maps, gemm.result_map(out), x_scales, w_scales, out, table, problem],
         (out, tables),
         IN=x.dtype,
         OUT=dtype,

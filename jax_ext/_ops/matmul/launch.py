@@ -9,10 +9,10 @@ import jax.numpy as jnp
 from jax_ext._base.devices import multiprocessor_count
 from jax_ext._base.numerics import DType
 from jax_ext._compiler.headers import KERNELS
+from jax_ext._gemm import launch as gemm
 from jax_ext._gemm import mixed
 from jax_ext._gemm.config import Problem, Tiling
 from jax_ext._gemm.dense import DenseParams, dense_constants, tile_fields
-from jax_ext._gemm.launch import aligned, gemm_launch, operand_map, result_map, with_aligned_rows
 from jax_ext._gemm.search import choose_tiling
 from jax_ext._kernel.buffer import Buffer
 from jax_ext._kernel.decorator import kernel
@@ -78,8 +78,8 @@ def multiply(
         multiprocessors or multiprocessor_count(),
     )
     padded = _launch(
-        with_aligned_rows(a),
-        with_aligned_rows(b),
+        gemm.with_aligned_rows(a),
+        gemm.with_aligned_rows(b),
         dtype=params.dtype,
         problem=problem,
         tiling=tiling or choose_tiling(problem, multiprocessors),
@@ -92,7 +92,7 @@ def multiply(
 def _launch(
     a: Buffer, b: Buffer, *, dtype: DType, problem: Problem, tiling: Tiling, multiprocessors: int
 ) -> Launch:
-    out = Buffer((problem.batches, problem.m, aligned(problem.n, dtype)), dtype)
+    out = Buffer((problem.batches, problem.m, gemm.aligned(problem.n, dtype)), dtype)
     load_a, load_b = tiling.loads(problem)
     # The kernel's `Problem`.
     fields = int_struct(
@@ -101,10 +101,15 @@ def _launch(
         a_batched=a.ndim == 3,
         b_batched=b.ndim == 3,
     )
-    return gemm_launch(
+    return gemm.launch(
         tiling,
         tiling.clusters(problem, multiprocessors),
-        [operand_map(a, load_a.box_rows), operand_map(b, load_b.box_rows), result_map(out), fields],
+        [
+            gemm.operand_map(a, load_a.box_rows),
+            gemm.operand_map(b, load_b.box_rows),
+            gemm.result_map(out),
+            fields,
+        ],
         out,
         **dense_constants(a, b, out, problem, tiling),
     )

@@ -9,16 +9,9 @@ import jax
 from jax_ext._base.devices import multiprocessor_count
 from jax_ext._base.numerics import DType, ceil_div
 from jax_ext._compiler.headers import KERNELS
+from jax_ext._gemm import launch as gemm
 from jax_ext._gemm.config import PANEL, Tiling
 from jax_ext._gemm.groups import RowGroups
-from jax_ext._gemm.launch import (
-    aligned,
-    gemm_launch,
-    last_corner,
-    operand_map,
-    result_map,
-    with_aligned_rows,
-)
 from jax_ext._gemm.strips import Strips
 from jax_ext._kernel.buffer import Buffer
 from jax_ext._kernel.decorator import kernel
@@ -92,8 +85,8 @@ def multiply_rows(
         resident_clusters=tiling.transposed.resident_clusters(multiprocessor_count()),
     )
     results, _ = (_launch_gated if params.activation else _launch)(
-        with_aligned_rows(x),
-        [with_aligned_rows(w) for w in weights],
+        gemm.with_aligned_rows(x),
+        [gemm.with_aligned_rows(w) for w in weights],
         strips.tables(groups),
         params=params,
         columns=columns,
@@ -113,7 +106,7 @@ def _describe(
     strips: Strips,
     tiling: RowTiling,
 ) -> Launch:
-    shape = (strips.rows, aligned(columns, params.dtype))
+    shape = (strips.rows, gemm.aligned(columns, params.dtype))
     results = [Buffer(shape, params.dtype) for _ in range(3 if params.keep_factors else 1)]
     has_lone_tile = ceil_div(columns, params.block_columns) % tiling.cluster > 0
     table, fields = strips.arguments(tables)
@@ -121,15 +114,18 @@ def _describe(
         **fields,
         steps=ceil_div(x.shape[1], PANEL),
         columns=shape[1],
-        last_column=last_corner(columns, params.block_columns),
+        last_column=gemm.last_corner(columns, params.block_columns),
         lone_tile=strips.tiles_across - 1 if has_lone_tile else -1,
     )
-    maps = [operand_map(x, tiling.box_rows), *(operand_map(weights[i], PANEL) for i in (0, -1))]
+    maps = [
+        gemm.operand_map(x, tiling.box_rows),
+        *(gemm.operand_map(weights[i], PANEL) for i in (0, -1)),
+    ]
     least, most = strips.granule_range
-    launch = gemm_launch(
+    launch = gemm.launch(
         tiling.transposed,
         strips.clusters,
-        [*maps, result_map(results[0]), *(results * 3)[:3], table, problem],
+        [*maps, gemm.result_map(results[0]), *(results * 3)[:3], table, problem],
         (results, tables),
         IN=x.dtype,
         OUT=params.dtype,

@@ -5,17 +5,10 @@ import jax
 from jax_ext._base.devices import multiprocessor_count
 from jax_ext._base.numerics import DType, ceil_div
 from jax_ext._compiler.headers import KERNELS
+from jax_ext._gemm import launch as gemm
 from jax_ext._gemm.config import Problem, Tiling
 from jax_ext._gemm.group_table import make_table, span_count
 from jax_ext._gemm.groups import RowGroups
-from jax_ext._gemm.launch import (
-    aligned,
-    gemm_launch,
-    last_corner,
-    operand_map,
-    result_map,
-    with_aligned_rows,
-)
 from jax_ext._gemm.search import choose_tiling
 from jax_ext._kernel.buffer import Buffer
 from jax_ext._kernel.decorator import kernel
@@ -46,8 +39,8 @@ def contract_rows(
         long_rows=min(rows, int(_LONG_SHARE * waves * problem.k)),
     )
     padded, _ = _launch(
-        with_aligned_rows(a),
-        with_aligned_rows(b),
+        gemm.with_aligned_rows(a),
+        gemm.with_aligned_rows(b),
         table,
         dtype=a.dtype if dtype is None else dtype,
         problem=problem,
@@ -60,7 +53,7 @@ def contract_rows(
 def _launch(
     a: Buffer, b: Buffer, table: Buffer, *, dtype: DType, problem: Problem, tiling: Tiling
 ) -> Launch:
-    out = Buffer((problem.batches, problem.m, aligned(problem.n, dtype)), dtype)
+    out = Buffer((problem.batches, problem.m, gemm.aligned(problem.n, dtype)), dtype)
     rows, columns = tiling.cluster_tiles(problem)
     load_a, load_b = tiling.loads(problem)
     fields = int_struct(
@@ -68,12 +61,16 @@ def _launch(
         rows=rows,
         columns=columns,
         raster_rows=tiling.raster_rows(problem, multiprocessor_count()),
-        last_row=last_corner(problem.m, tiling.m),
-        last_column=last_corner(problem.n, tiling.n),
+        last_row=gemm.last_corner(problem.m, tiling.m),
+        last_column=gemm.last_corner(problem.n, tiling.n),
         spans=span_count(table),
     )
-    maps = [operand_map(a, load_a.box_rows), operand_map(b, load_b.box_rows), result_map(out)]
+    maps = [
+        gemm.operand_map(a, load_a.box_rows),
+        gemm.operand_map(b, load_b.box_rows),
+        gemm.result_map(out),
+    ]
     clusters = min(tiling.tile_count(problem), tiling.resident_clusters(multiprocessor_count()))
-    return gemm_launch(
+    return gemm.launch(
         tiling, clusters, [*maps, table, fields], (out, table), IN=a.dtype, OUT=dtype
     )
