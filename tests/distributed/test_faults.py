@@ -10,7 +10,16 @@ import numpy as np
 import pytest
 from ring_shift import ring_shift
 from support.kernels import saxpy
-from support.mesh import EACH, IN_GRAPHS, check_sum, per_rank, sharded, sum_over_x, world
+from support.mesh import (
+    EACH,
+    IN_GRAPHS,
+    check_sum,
+    exit_together,
+    per_rank,
+    sharded,
+    sum_over_x,
+    world,
+)
 
 import jax_ext
 from jax_ext import _native
@@ -138,7 +147,7 @@ def hosts_disagree():
     rank = jax.process_index()
     words = f"'jax_ext_psum' on rank {rank}, GPU 0: rank {1 - rank} is in a different collective"
     assert words in str(caught.value), caught.value
-    os._exit(0)  # The GPU's context has ended.
+    exit_together()
 
 
 @pytest.mark.parametrize("case", ["shape", "branch"])

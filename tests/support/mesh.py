@@ -1,5 +1,6 @@
 """Helpers for tests on a mesh, whose devices may be in one process or several."""
 
+import os
 import time
 
 import jax
@@ -9,6 +10,7 @@ from jax import P
 from jax.sharding import Mesh
 
 import jax_ext
+from jax_ext._cli import job
 from support.arrays import whole_numbers
 
 EACH = P("x")
@@ -17,6 +19,13 @@ IN_GRAPHS = {"xla_gpu_graph_min_graph_size": 1}
 
 def world():
     return Mesh(jax.devices(), "x")
+
+
+def exit_together():
+    """For ranks whose GPU's context has ended. The coordinator's end would abort the others."""
+    job.gather(None)
+    time.sleep(jax.process_index() == 0)
+    os._exit(0)
 
 
 def run_cases(checks):

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 import pytest
 from support.arrays import assert_equal, whole_numbers
-from support.mesh import assert_shards, line, per_rank, world
+from support.mesh import assert_shards, exit_together, line, per_rank, world
 
 from jax_ext._testing.cases.ragged_all_to_all import expect_sent_and_fetched, send, send_and_fetch
 from ops.ragged_all_to_all.cases import (
@@ -39,7 +39,7 @@ def bad_slices_reach_the_kernel():
     elif jax.process_index() < jax.process_count() - 1:
         last, words = jax.process_index(), f"rank {last} found a fault"
     assert re.search(f"'jax_ext_ragged_all_to_all' on rank {last}, .*{words}", str(caught.value))
-    os._exit(0)  # The GPU's context has ended.
+    exit_together()
 
 
 @pytest.mark.gpu
