@@ -4,7 +4,7 @@ import collections
 import os
 import sys
 from collections.abc import Callable, Collection
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
@@ -41,12 +41,6 @@ def run(operations: Collection[str]) -> int:
         with jax_ext.Runtime(), tqdm(planned, unit="check", disable=jax.process_index() > 0) as bar:
             for at, (check, mesh) in enumerate(bar):
                 bar.set_postfix_str(check.title)
-                # Loading a kernel waits for the GPU, and can hold up another device's launch of the
-                # collective that it waits for.
-                if check.needs != Needs.DEVICE and jax.local_device_count() > 1:
-                    for compiling in prepared:
-                        with job.deadline():
-                            wait([compiling])
                 with job.deadline():
                     outcomes[at] = outcome = _carry_out(check, mesh, prepared[at])
                 if outcome.status == FAULT:
