@@ -13,7 +13,7 @@ from cuda.bindings import nvrtc as nvrtc_bindings
 from cuda.pathfinder import DynamicLibNotFoundError, load_nvidia_dynamic_lib
 
 from jax_ext import _native
-from jax_ext._compiler.headers import nccl_package
+from jax_ext._compiler.headers import nccl_library
 from jax_ext._dispatch import topology
 from jax_ext._memory import views
 
@@ -93,7 +93,7 @@ def nvrtc() -> Library:
 def nccl() -> Library:
     """The one that JAX has loaded, or else the one that it would."""
     if not _native.loaded_nccl_version():
-        ctypes.CDLL(package / "lib" / _NCCL if (package := nccl_package()) else _NCCL)
+        ctypes.CDLL(nccl_library())
     version = topology.dotted(_native.loaded_nccl_version())
     return Library(version, _path_of(ctypes.CDLL(_NCCL).ncclGetVersion))
 

@@ -75,15 +75,20 @@ C_LIBRARY = {
 }
 
 
-def nccl_package() -> Path | None:
+def _nccl_package() -> Path | None:
     """The first on the path, whose library JAX loads."""
     spec = importlib.util.find_spec("nvidia") and importlib.util.find_spec("nvidia.nccl")
     return Path(next(iter(spec.submodule_search_locations or ()))) if spec else None
 
 
+def nccl_library() -> Path:
+    """The file that JAX would load, or without a package its bare name."""
+    return (package / "lib" if (package := _nccl_package()) else Path()) / "libnccl.so.2"
+
+
 @functools.cache
 def _nccl_folder() -> Path | str | None:
-    package = nccl_package()
+    package = _nccl_package()
     return package / "include" if package else find_nvidia_header_directory("nccl")
 
 

@@ -31,9 +31,9 @@ def platform_of(ctx: mlir.LoweringRuleContext) -> str:
 def with_context(function: Callable[..., Results]) -> Rule:
     """A lowering rule that traces `function(ctx, *operands, **static)`."""
 
-    def rule(ctx: mlir.LoweringRuleContext, *operands: Any, **static: Any) -> Any:
+    def rule(ctx: Any, *operands: Any, **static: Any) -> Any:
         for position, aval in enumerate(ctx.avals_in):
-            is_symbolic = any(map(jax.export.is_symbolic_dim, getattr(aval, "shape", ())))
+            is_symbolic = any(map(jax.export.is_symbolic_dim, aval.shape))
             if is_symbolic and "cuda" in ctx.module_context.platforms:
                 raise TypeError(
                     f"jax_ext's kernels are built for one shape, but operand {position} is {aval}; "

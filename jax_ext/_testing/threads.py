@@ -19,7 +19,7 @@ from jax.extend.mlir import ir
 
 import jax_ext
 from jax_ext import _native
-from jax_ext._compiler.headers import nccl_package
+from jax_ext._compiler.headers import nccl_library
 from jax_ext._testing import processes
 from jax_ext._testing.check import AXIS
 
@@ -68,7 +68,7 @@ def cuda(name: str, *arguments: Any) -> Any:
 
 @functools.cache
 def _nccl_library() -> ctypes.CDLL:
-    return ctypes.CDLL(f"{nccl_package()}/lib/libnccl.so.2")
+    return ctypes.CDLL(nccl_library())
 
 
 def nccl(name: str, *arguments: Any) -> None:

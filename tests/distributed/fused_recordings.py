@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from ops.collectives.cases import ALGORITHMS
 from ops.ragged_all_to_all.cases import random_slices
-from support.arrays import BF16, whole_numbers
+from support.arrays import whole_numbers
 
 import jax_ext
 from jax_ext import _native
@@ -20,6 +20,7 @@ from jax_ext._testing.cases.collective_matmul import (
 )
 from jax_ext._testing.cases.psum_rms_norm import expect_norm, norm
 from jax_ext._testing.cases.ragged_all_to_all import expect_fetched, expect_sent, send
+from jax_ext._testing.check import BF16
 
 
 class Recording(NamedTuple):

@@ -15,7 +15,7 @@ from ops.ragged_all_to_all.cases import (
     ragged_gradients_add_rows_that_were_sent_twice,
     random_slices,
 )
-from support.arrays import BF16, whole_numbers
+from support.arrays import whole_numbers
 from support.mesh import IN_GRAPHS, assert_shards, per_rank, run_cases, world
 
 from jax_ext import _native
@@ -27,6 +27,7 @@ from jax_ext._testing.cases.collective_matmul import (
 )
 from jax_ext._testing.cases.psum_rms_norm import norm
 from jax_ext._testing.cases.ragged_all_to_all import expect_sent, send
+from jax_ext._testing.check import BF16
 
 
 def main_cases():

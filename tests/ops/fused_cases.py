@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import P, lax
 from jax.sharding import Mesh
-from support.arrays import BF16, whole_numbers
+from support.arrays import whole_numbers
 from support.mesh import assert_shards, on_vmap_axis, per_rank
 
 from jax_ext._testing.cases.collective_matmul import (
@@ -19,6 +19,7 @@ from jax_ext._testing.cases.collective_matmul import (
 )
 from jax_ext._testing.cases.psum_rms_norm import norm, plain_norm
 from jax_ext._testing.cases.ragged_all_to_all import expect_sent, send
+from jax_ext._testing.check import BF16
 from ops.collective_matmul.cases import (
     product_derivatives_equal_those_of_lax,
     products_have_the_bits_of_the_pair,

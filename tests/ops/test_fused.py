@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from jax import P, lax
 from jax.sharding import Mesh
-from support.arrays import BF16, assert_close, assert_equal, whole_numbers
+from support.arrays import assert_close, assert_equal, whole_numbers
 from support.kernels import kernels_in, lowered
 from support.mesh import assert_shards, line, per_rank
 
@@ -18,6 +18,7 @@ from jax_ext._dispatch import topology
 from jax_ext._testing.cases.collective_matmul import gather, plain_gather, plain_scatter, scatter
 from jax_ext._testing.cases.psum_rms_norm import norm, plain_norm
 from jax_ext._testing.cases.ragged_all_to_all import send
+from jax_ext._testing.check import BF16
 from ops import fused_cases as cases
 
 

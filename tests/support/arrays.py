@@ -61,9 +61,6 @@ def poisoned(function, *args):
     return out
 
 
-BF16 = np.dtype(jnp.bfloat16)
-
-
 def assert_close(got, want, tolerance):
     for a, b in zip(jax.tree.leaves(got), jax.tree.leaves(want), strict=True):
         for shard in a.addressable_shards:

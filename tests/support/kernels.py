@@ -10,7 +10,7 @@ from jax import P
 
 import jax_ext
 from jax_ext._kernel import lowering
-from support.arrays import BF16
+from jax_ext._testing.check import BF16
 
 SAXPY = """
 __global__ void saxpy(const float* x, const float* y, float* out, float scale, int count) {

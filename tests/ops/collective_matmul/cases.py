@@ -4,7 +4,7 @@ import functools
 
 import jax
 import numpy as np
-from support.arrays import BF16, whole_numbers
+from support.arrays import whole_numbers
 from support.mesh import assert_shards, derivatives, on_vmap_axis, per_rank
 
 import jax_ext
@@ -20,6 +20,7 @@ from jax_ext._testing.cases.collective_matmul import (
     plain_scatter,
     scatter,
 )
+from jax_ext._testing.check import BF16
 
 
 def products_of_any_shape(mesh):

@@ -3,8 +3,7 @@
 import jax
 import numpy as np
 import pytest
-from jax import P
-from support.kernels import disassemble, spills
+from support.kernels import disassemble, lowered, spills
 from support.mesh import sum_over_x
 
 import jax_ext
@@ -84,17 +83,13 @@ def test_bad_settings(settings, error):
 
 
 @pytest.fixture
-def machine_codes(monkeypatch):
+def machine_codes(plans):
     """Lowers a function of one array, and disassembles the kernels that it calls."""
 
     def lower(function, ranks, shape, dtype):
-        binaries, build = set(), lowering.build
-        monkeypatch.setattr(lowering, "build", lambda plan: binaries.add(b := build(plan)) or b)
-        mesh = jax.sharding.AbstractMesh((ranks,), ("x",))
-        x = jax.ShapeDtypeStruct(shape, dtype, sharding=jax.NamedSharding(mesh, P()))
-        run = jax.shard_map(function, mesh=mesh, in_specs=P(), out_specs=P(), check_vma=False)
-        jax.jit(run).trace(x).lower(lowering_platforms=("cuda",))
-        return [disassemble(binary.cubin) for binary in binaries]
+        plans.clear()
+        lowered(function, jax.sharding.AbstractMesh((ranks,), ("x",)), shape, dtype=dtype)
+        return [disassemble(binary.cubin) for binary in set(map(lowering.build, plans))]
 
     return lower
 

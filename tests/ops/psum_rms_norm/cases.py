@@ -4,10 +4,11 @@ import functools
 
 import jax.numpy as jnp
 import numpy as np
-from support.arrays import BF16, assert_close, whole_numbers
+from support.arrays import assert_close, whole_numbers
 from support.mesh import assert_shards, derivatives, on_vmap_axis, per_rank
 
 from jax_ext._testing.cases.psum_rms_norm import expect_norm, norm, plain_norm
+from jax_ext._testing.check import BF16
 from ops.collectives.cases import ALGORITHMS, by_each_algorithm
 
 

@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import pytest
 from jax import lax
-from support.arrays import BF16, whole_numbers
+from support.arrays import whole_numbers
 from support.mesh import assert_shards, per_rank
 
 from jax_ext._testing.cases.collectives import traded
@@ -15,6 +15,7 @@ from jax_ext._testing.cases.ragged_all_to_all import (
     send,
     send_and_fetch,
 )
+from jax_ext._testing.check import BF16
 
 
 def random_slices(seed, ranks, per_peer, rows, overlapping=False):
