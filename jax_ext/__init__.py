@@ -4,7 +4,7 @@
 from jax_ext._base import built as _built  # noqa: F401, I001
 from jax_ext._kernel import compiling as _compiling  # noqa: F401
 
-from jax_ext import checkpoint_policies, fp8, symmetric, testing
+from jax_ext import checkpoint_policies, fp8, moe, symmetric, testing
 from jax_ext._base.devices import multiprocessor_count
 from jax_ext._compiler import CompileError
 from jax_ext._dispatch.explain import explain
@@ -60,6 +60,7 @@ __all__ = [
     "matmul",
     "matmul_psum_scatter",
     "memory_stats",
+    "moe",
     "multiprocessor_count",
     "pmax",
     "pmean",

@@ -1,7 +1,7 @@
 """What every GEMM's kernel takes, and how its operands reach it."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +12,7 @@ from jax_ext._kernel.buffer import Buffer
 from jax_ext._kernel.launch import Builtin
 from jax_ext._kernel.tensor_map import TensorMap
 
+X = {"X_FENCE": 0, "X_PREFETCH": 128, "X_AHEAD": 3, "X_GAP": 4}
 WARP_ROWS = 16  # Of a chunk that one warp stores.
 
 
@@ -24,6 +25,14 @@ class Reading(NamedTuple):
     read_once: tuple[bool, bool] = (False, False)
     outer_rank: int = 1  # The tensor maps' dimensions before the last two.
     is_plain_stack: bool = True
+    gathers: bool = False
+
+
+class Gathered[T](NamedTuple):
+    """An operand whose row i is row `indices[i] // k` of `data`. There are k indices a row."""
+
+    data: T
+    indices: T
 
 
 def launch(
@@ -45,6 +54,7 @@ def launch(
         "STREAM_K": tiling.stream_k > 0,
         "STAGES": tiling.stages,
         "SHARED_BYTES": tiling.shared_bytes,
+        "GATHERS": reading.gathers,
         "OUTER": reading.outer_rank,
         "PLAIN_STACK": reading.is_plain_stack,
         **dict(zip(["K_MAJOR_A", "K_MAJOR_B"], reading.k_major, strict=True)),
@@ -58,7 +68,7 @@ def launch(
         block=128 * (tiling.consumers + 1),
         cluster=tiling.cluster_size,
         shared_memory=tiling.shared_bytes,
-        constants=constants | {f"GEMM_{name}": value for name, value in config.items()},
+        constants=(X if reading.gathers else {}) | constants | {f"GEMM_{name}": value for name, value in config.items()},
     )
 
 
@@ -115,6 +125,19 @@ def operand_map(x: Buffer, box_rows: int) -> TensorMap:
     return TensorMap(x, box, shape=(1, *x.shape)[-3:], swizzle=128)
 
 
+def rows_of(x: Buffer | Gathered[Buffer], box_rows: int) -> object:
+    """A kernel's `MaybeGathered`. Rows of shape (M, P, K) are a stack of P matrices."""
+    if isinstance(x, Gathered):
+        rows, columns = x.data.shape
+        sizes = {"last_row": rows - 1, "row_bytes": columns * x.data.dtype.itemsize}
+        return {**x._asdict(), "repeats": divisor(x.indices.size // rows), **sizes}
+    if x.ndim == 2:
+        return operand_map(x, box_rows)
+    rows, parts, columns = x.shape
+    layout: Any = {"shape": (parts, rows, columns), "strides": (columns, parts * columns, 1)}
+    return TensorMap(x, (1, box_rows, 128 // x.dtype.itemsize), swizzle=128, **layout)
+
+
 def result_map(out: Buffer) -> TensorMap:
     """For the chunks that one warp stores."""
     box = (1, WARP_ROWS, 128 // out.dtype.itemsize)
@@ -123,4 +146,4 @@ def result_map(out: Buffer) -> TensorMap:
 
 def matrix(out: Buffer) -> dict[str, object]:
     """A kernel's `Matrix`."""
-    return {"data": out, "columns": out.shape[1]}
+    return {"data": out, "columns": out.shape[-1]}

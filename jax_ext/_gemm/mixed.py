@@ -29,11 +29,11 @@ def pairs_of_terms(a: jax.Array, b: jax.Array, precision: Any) -> list[tuple[jax
     """
     is_highest = any(word in str(precision).lower() for word in ("highest", "float32"))
     most = 3 if is_highest and "tensorfloat" not in str(precision).lower() else 2
-    of_a, of_b = (_terms(x, min(most, _EXACT_TERMS[x.dtype.name])) for x in (a, b))
+    of_a, of_b = (terms(x, min(most, _EXACT_TERMS[x.dtype.name])) for x in (a, b))
     return [(x, y) for i, x in enumerate(of_a) for y in of_b[: most - i]]
 
 
-def _terms(x: jax.Array, count: int) -> list[jax.Array]:
+def terms(x: jax.Array, count: int) -> list[jax.Array]:
     if count == 1:
         return [x.astype(jnp.bfloat16)]
     # Cut and not rounded, so that nothing overflows and all terms have one sign.
@@ -41,4 +41,4 @@ def _terms(x: jax.Array, count: int) -> list[jax.Array]:
     bits = lax.bitcast_convert_type(wide, np.uint32) & np.uint32(0xFFFF0000)
     high = lax.bitcast_convert_type(bits, np.float32)
     rest = jnp.where(jnp.isinf(wide), 0, wide - high)
-    return [high.astype(jnp.bfloat16), *_terms(rest, count - 1)]
+    return [high.astype(jnp.bfloat16), *terms(rest, count - 1)]

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import jax
 
 from jax_ext._base.numerics import ceil_div
-from jax_ext._gemm.group_table import make_table, span_count
+from jax_ext._gemm.group_table import TableRequest, make_table, span_count
 from jax_ext._gemm.groups import RowGroups
 from jax_ext._kernel.buffer import Buffer
 
@@ -41,10 +41,11 @@ class Strips(NamedTuple):
 
     def tables(self, groups: RowGroups) -> list[jax.Array]:
         """The table, or none for a dense product."""
-        if not groups:
-            return []
-        sizes = {"tile_rows": self.tile_rows, "tiles_across": self.tiles_across}
-        return [make_table(groups, rows=self.rows, held=self.held, **sizes)]
+        return [make_table(groups, request=self.table(clears=True))] if groups else []
+
+    def table(self, *, clears: bool) -> TableRequest:
+        assert self.held
+        return TableRequest(self.rows, self.held, self.tiles_across, self.tile_rows, clears=clears)
 
     @property
     def clusters(self) -> int:

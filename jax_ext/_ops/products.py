@@ -16,6 +16,8 @@ from jax_ext._ops.gated_matmul.rules import gated_p
 from jax_ext._ops.gemm.rules import gemm_p, grouped_gemm_p
 from jax_ext._ops.matmul.reference import MatmulParams, sides_by_letter
 from jax_ext._ops.matmul.rules import matmul_p
+from jax_ext._ops.moe import rules as moe
+from jax_ext._ops.moe.parts import gathered_p
 from jax_ext._ops.ragged_dot.rules import ragged_p
 
 
@@ -62,6 +64,8 @@ PRODUCTS = {
         lambda x, _, w, *__, params: x.size * w.shape[-2],
         functools.partial(_maps_both, [0, 1], [2, 3]),
     ),
+    moe.experts_p: Product(moe.multiplications),
+    gathered_p: Product(lambda x, b, rows, *_, params: rows.size * x.shape[-1] * b.shape[-1]),
     gather_p: Product(lambda *x, peers, **static: peers.team.size * _of_one_rank(*x, **static)),
     scatter_p: Product(_of_one_rank),
 }

@@ -1,7 +1,8 @@
 // For each group, its rows of a, transposed, times its rows of b: the gradient of the weights.
-// jax_ext/_ops/ragged_dot/weight_gradient.py launches it.
+// jax_ext/_ops/ragged_dot/weight_gradient.py launches it. Each of b's PARTS has its own result.
 #include "jax_ext/gemm/as_constant.cuh"
 #include "jax_ext/gemm/epilogue/store.cuh"
+#include "jax_ext/gemm/epilogue/transposed.cuh"
 #include "jax_ext/gemm/scheduler/dense.cuh"
 #include "jax_ext/gemm/scheduler/posted.cuh"
 
@@ -12,18 +13,22 @@ using Stage = Pipeline<Tiling>::Stage;
 
 struct GroupWork : Work {
   int first_contracted, contracted;  // The group's rows.
+  int part;
 };
 
+template <typename Config>
 struct Product {
   __device__ __forceinline__ GroupWork work(RowSpan span) const {
     Work work = tiles.work(tiles.schedule[span.tile], ClusterCoord<Tiling>());
+    const int part = PARTS > 1 ? work.batch : 0;
     work.batch = span.group;
     // An empty group takes one step, all of whose rows are cleared.
     work.steps = max(1, (span.rows + kPanel - 1) >> 6);
-    return {work, span.first_row, span.rows};
+    return {work, span.first_row, span.rows, part};
   }
 
-  TensorMap a, b;
+  MaybeGathered<Config> a;
+  TensorMap b;
   GroupTable* table;
   DenseTiles tiles;  // Of one group.
   int spans;
@@ -42,17 +47,27 @@ __device__ __forceinline__ void clear_rows(Stage& stage, int warpgroup, int firs
   sync_consumers<128>(1 + warpgroup);
 }
 
+template <typename Config>
 struct RaggedContraction {
   __device__ __forceinline__ void prepare() const {
-    tma_prefetch(product.a), tma_prefetch(product.b);
+    if constexpr (!Config::kGathers) tma_prefetch(product.a);
+    tma_prefetch(product.b);
   }
 
   __device__ __forceinline__ auto loader(const GroupWork& work) const {
     return [=, *this](Producer<Tiling>& producer, int step) {
       const int k = work.first_contracted + step * kPanel;
-      producer.load_step(sizeof(Stage), {product.a, {}, work.row, k},
-                         {product.b, {}, work.column, k});
+      const Operand<1> b{product.b, {work.part}, work.column, k};
+      if constexpr (Config::kGathers) {
+        producer.load_step(b);
+      } else {
+        producer.load_step(sizeof(Stage), {product.a, {}, work.row, k}, b);
+      }
     };
+  }
+
+  __device__ __forceinline__ void gather(Gatherer<Config>& gatherer, const GroupWork& work) const {
+    gatherer.load_contracted(product.a, work.first_contracted, work.contracted, work.row, work.steps);
   }
 
   __device__ __forceinline__ void multiply(Consumer<Tiling>& consumer, const GroupWork& work,
@@ -71,13 +86,49 @@ struct RaggedContraction {
     use(sum);
   }
 
-  const Product& product;
+  const Product<Config>& product;
 };
 
+// Transposed, a result is one matrix, in which each group has `rows`.
+struct Results {
+  TensorMap maps[PARTS];
+  Matrix<OUT> matrices[PARTS];
+  int rows;
+};
+
+#if TRANSPOSES
+struct Store : TransposedStore<Tiling, OUT> {
+  __device__ __forceinline__ explicit Store(const Results& results)
+      : TransposedStore(results.maps[0], results.matrices[0]), results(results) {}
+
+  __device__ __forceinline__ void start(const GroupWork& work) {
+    map_ = &results.maps[work.part], out_.data = results.matrices[work.part].data;
+    TransposedStore::start({0, work.batch * results.rows + work.column, work.row,
+                            min(work.columns, Tiling::kTileN)});
+  }
+  __device__ __forceinline__ void take(const auto& sum, const Work&) {
+    TransposedStore::take(sum, work_);
+  }
+
+  const Results& results;
+};
+#else
+struct Store : TileStore<Tiling, OUT> {
+  __device__ __forceinline__ explicit Store(const Results& results) : results(results) {}
+
+  __device__ __forceinline__ void prepare() const { tma_prefetch(results.maps[0]); }
+  __device__ __forceinline__ void start(const GroupWork& work) {
+    start_at(results.maps[work.part], {work.batch}, work);
+  }
+
+  const Results& results;
+};
+#endif
+
 extern "C" __global__ void __launch_bounds__(Tiling::kThreads, 1)
-    jax_ext_ragged_outer(const __grid_constant__ Product product,
-                         const __grid_constant__ Result<Tiling> result) {
+    jax_ext_ragged_outer(const __grid_constant__ Product<Tiling> product,
+                         const __grid_constant__ Results results) {
   const DynamicTileScheduler<WholeGroups> tiles{{}, product.table, product.spans};
-  run<Tiling>(posted<Tiling, false>(tiles, product), RaggedContraction{product},
-              TileStore<Tiling, OUT>(&result));
+  run<Tiling>(posted<Tiling, false>(tiles, product), RaggedContraction<Tiling>{product},
+              Store(results));
 }

@@ -36,6 +36,7 @@ class Sharding(NamedTuple):
     is_gemm: bool = True
     groups_at: int | None = None  # The position of its groups' sizes, in a call that has them.
     sums: int | None = None  # The arrays to add up for a split contraction, if not its results.
+    is_heavy: bool = False  # As in `Work`.
     # From the rule's `Subscripts`, the operands and `params`: further letters to keep whole.
     also_whole: Callable[..., str] = lambda *_, params: ""
     can_launch: Callable[..., bool] = lambda *_, params: True  # On a whole batch.
@@ -119,7 +120,7 @@ class Sharding(NamedTuple):
     def _work(self, operands: Sequence[Any], params: Any, batches: Batches) -> Work:
         subscripts = self.subscripts(batched.elements(operands, batches), params)
         sums = self.sums / len(subscripts.results) if self.sums else 1
-        return Work(batched.with_letters(subscripts, batches), self.is_gemm, sums)
+        return Work(batched.with_letters(subscripts, batches), self.is_gemm, sums, self.is_heavy)
 
     def _fold(self, element: Sequence[Any], params: Any, batches: Batches) -> Fold:
         if not batches or self._has_groups(element):  # A row's group follows from its position.

@@ -22,6 +22,7 @@ class Work(NamedTuple):
     subscripts: Subscripts
     may_pad: bool  # Rows of anything may be added, whose results are dropped.
     sums: float  # For each result, the arrays of its size to add up if a contraction is split.
+    is_heavy: bool = False  # Repeating it on several devices costs more than any transfer saves.
 
 
 class Shard(NamedTuple):
@@ -90,7 +91,8 @@ def choose(
     """The division that moves the fewest bytes, and then has the most devices share the work.
 
     Where both sides split a contraction alike, as many devices share the work as that allows.
-    Gathering both sides may move less, but every device would then repeat the whole product.
+    Gathering both sides may move less, but every device would then repeat the whole product. Heavy
+    work is likewise shared by as many as the first array with each dimension allows.
     """
     subscripts, arrays = work.subscripts, [*operands, *results]
     given = [
@@ -146,6 +148,9 @@ def choose(
         and all(held.get(letter, split) == split for held in given)
     }
     least = max((_devices(x) for x in choices if agreed and agreed.items() <= x.items()), default=1)
+    if work.is_heavy:
+        first = {x: split for held in given[::-1] for x, split in held.items()}
+        least = max(_devices(x) for x in choices if x.items() <= first.items())
     return min((with_scatters(x) for x in choices if _devices(x) >= least), key=cost)
 
 

@@ -35,7 +35,7 @@ class Function(NamedTuple):
 
     def in_kernel(self, file: Path, name: str, describe: Callable[..., Launch]) -> Any:
         """The kernel of a file that uses this function."""
-        return _kernel(self._text, file, name, describe)
+        return kernel_after(self._text, file, name, describe)
 
     def fields(
         self, operands: Sequence[Buffer], rows: int, columns: int
@@ -109,5 +109,6 @@ struct Function {{
 
 
 @functools.lru_cache(256)
-def _kernel(function: str, file: Path, name: str, describe: Callable[..., Launch]) -> Any:
-    return kernel(function + file.read_text(), name=name)(describe)
+def kernel_after(generated: str, file: Path, name: str, describe: Callable[..., Launch]) -> Any:
+    """The kernel of a file that needs generated code before it."""
+    return kernel(generated + file.read_text(), name=name)(describe)

@@ -1,6 +1,5 @@
 """The primitive of `fp8.matmul`, and its rules."""
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -10,7 +9,6 @@ from jax_ext._dispatch.op import define_op
 from jax_ext._dispatch.sharding.rule import Sharding
 from jax_ext._dispatch.sharding.splits import Shard
 from jax_ext._gemm import groups as grouping
-from jax_ext._gemm.group_table import why_no_table
 from jax_ext._gemm.launch import why_no_gemm
 from jax_ext._ops.fp8.launch import multiply_scaled
 from jax_ext._ops.fp8.reference import BLOCK, E4M3, Fp8Params, results, with_lax
@@ -35,8 +33,7 @@ def _on_shard(
 
 
 def _why_unsupported(*operands: jax.Array, params: Fp8Params) -> str | None:
-    x, w = operands[0], operands[2]
-    return why_no_gemm([x, w], params.dtype, [E4M3.name]) or why_no_table(math.prod(w.shape[:-2]))
+    return why_no_gemm([operands[0], operands[2]], params.dtype, [E4M3.name])
 
 
 def _with_kernel(*operands: jax.Array, params: Fp8Params) -> list[jax.Array]:

@@ -5,7 +5,6 @@ with `matmul` or `ragged_dot`.
 """
 
 import functools
-import math
 import string
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -25,7 +24,6 @@ from jax_ext._dispatch.sharding.rule import Sharding
 from jax_ext._dispatch.sharding.splits import Shard
 from jax_ext._gemm import groups as grouping
 from jax_ext._gemm.bilinear import bilinear_tangent
-from jax_ext._gemm.group_table import why_no_table
 from jax_ext._gemm.launch import why_no_gemm
 from jax_ext._ops.gated_matmul.launch import with_kernel
 from jax_ext._ops.gated_matmul.reference import (
@@ -120,8 +118,7 @@ _tell_of_split = define_unfused(
 
 
 def _why_unsupported(x: jax.Array, w: jax.Array, *_: jax.Array, params: GatedParams) -> str | None:
-    held = math.prod(w.shape[: -3 if params.is_packed else -2])
-    return why_no_gemm([x, w], params.dtype) or why_no_table(held)
+    return why_no_gemm([x, w], params.dtype)
 
 
 def _batch(operands: Results, dims: Sequence[int | None], **static: Any) -> Any:

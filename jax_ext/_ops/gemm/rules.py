@@ -18,7 +18,6 @@ from jax_ext._dispatch.sharding import explicit, notation
 from jax_ext._dispatch.sharding.rule import Sharding
 from jax_ext._dispatch.sharding.splits import Shard
 from jax_ext._gemm import groups as grouping
-from jax_ext._gemm.group_table import why_no_table
 from jax_ext._gemm.launch import why_no_gemm
 from jax_ext._ops.gemm import reference
 from jax_ext._ops.gemm.launch import with_kernel
@@ -98,10 +97,9 @@ def _on_shard(
     return reference.on_rows(y, views, params, kept(group, "m"), kept(is_held, "m"))
 
 
-def _why_unsupported(a: Any, b: Any, *rest: Any, params: GemmParams) -> str | None:
+def _why_unsupported(a: Any, b: Any, *_: Any, params: GemmParams) -> str | None:
     rows: Any = jax.ShapeDtypeStruct((a.size // a.shape[-1], a.shape[-1]), a.dtype)
-    held = b.shape[0] if params.split(rest)[1] else 0
-    return why_no_gemm([rows, b], reference.FLOAT32) or why_no_table(held)
+    return why_no_gemm([rows, b], reference.FLOAT32)
 
 
 def _batch(

@@ -31,7 +31,11 @@ def multiply_rows(
     product = Transposed.choose(
         x, weights, groups, params.transpose_weights, granule=granule, tiling=tiling
     )
-    padded, _ = _launch(product.operands(x, [weights], groups), dtype=params.dtype, product=product)
+    return run(product, product.operands(x, [weights], groups), params.dtype)
+
+
+def run(product: Transposed, operands: Operands[jax.Array], dtype: DType) -> jax.Array:
+    padded, _ = _launch(operands, dtype=dtype, product=product)
     return padded[:, : product.columns]
 
 

@@ -3,7 +3,6 @@
 That family holds its own derivatives, so none needs a copy.
 """
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -11,9 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_ext._base.numerics import DType
+from jax_ext._base.numerics import DType, at_least_float32, ceil_div
 from jax_ext._gemm import groups as grouping
 from jax_ext._gemm import mixed
+
+_MOST_TILE_ROWS = 512
 
 
 class RaggedDotParams(NamedTuple):
@@ -31,28 +32,62 @@ def results(a: Any, b: Any, *_: Any, params: RaggedDotParams) -> list[jax.ShapeD
     return [jax.ShapeDtypeStruct((a.shape[0], columns), params.dtype)]
 
 
+class _Tile(NamedTuple):
+    group: jax.Array
+    start: jax.Array  # It moves inwards at the edge.
+    is_own: jax.Array  # A column: which of its rows count.
+    is_first: jax.Array  # Of its group.
+
+
+def _tiles(bounds: jax.Array, rows: int, height: int) -> _Tile:
+    """As many as any sizes can need. Those left over are the last group's, and have no rows."""
+    counts = (jnp.diff(bounds) + (height - 1)) // height
+    ends = jnp.cumsum(counts, dtype=np.int32)
+    index = jnp.arange(min(rows, rows // height + len(counts)), dtype=np.int32)
+    group = jnp.searchsorted(ends[:-1], index, side="right", method="scan_unrolled")
+    within = index - (ends - counts)[group]
+    first = bounds[group] + jnp.minimum(within, counts[group]) * height
+    start = jnp.minimum(first, rows - height)
+    row = start[:, None] + jnp.arange(height, dtype=np.int32)
+    is_own = (first[:, None] <= row) & (row < bounds[group + 1, None])
+    return _Tile(group, start, is_own[..., None], within == 0)
+
+
 def ragged_with_lax(
     a: jax.Array, b: jax.Array, *groups: jax.Array, params: RaggedDotParams
 ) -> list[jax.Array]:
-    """One group after another. `lax.ragged_dot` would let NaN in one's weights reach all rows."""
+    """One tile of a group's rows after another.
+
+    `lax.ragged_dot` multiplies all rows by every matrix, and lets NaN in one reach all rows.
+    """
     a, b, dtype = mixed.widened(a, b, params.dtype)
     bounds = grouping.bounds(groups, len(a), params.held)
-    rows = jnp.arange(len(a), dtype=np.int32)[:, None]
+    result = jnp.zeros_like(a, params.dtype, results(a, b, params=params)[0].shape)
+    if not (a.size and b.size and result.size):
+        return [result]
+    height = min(ceil_div(len(a), params.held), _MOST_TILE_ROWS)
+    tiles = _tiles(bounds, len(a), height)
 
-    def times(spec: str, a: jax.Array, b: jax.Array) -> jax.Array:
-        y = jnp.einsum(spec, a, b, precision=params.precision, preferred_element_type=dtype)
-        return y.astype(params.dtype)
+    def times(spec: str, a: jax.Array, b: jax.Array, dtype: DType) -> jax.Array:
+        return jnp.einsum(spec, a, b, precision=params.precision, preferred_element_type=dtype)
 
-    def contract_rows(span: tuple[jax.Array, jax.Array]) -> jax.Array:
-        inside = (span[0] <= rows) & (rows < span[1])
-        return times("mk,mn->kn", *(jnp.where(inside, x, jnp.zeros_like(x)) for x in (a, b)))
+    def rows_of(x: jax.Array, tile: _Tile) -> jax.Array:
+        return lax.dynamic_slice_in_dim(x, tile.start, height)
 
-    def keep_rows(y: jax.Array, group: Sequence[jax.Array]) -> tuple[jax.Array, None]:
-        first, end, weights = group
-        own = times("mk,nk->mn" if params.transpose_weights else "mk,kn->mn", a, weights)
-        return jnp.where((first <= rows) & (rows < end), own, y), None
+    def contract_rows(sums: tuple[jax.Array, jax.Array], tile: _Tile) -> tuple[Any, None]:
+        y, total = sums
+        own = (jnp.where(tile.is_own, rows_of(x, tile), np.zeros((), x.dtype)) for x in (a, b))
+        term = times("mk,mn->kn", *own, total.dtype)
+        total = jnp.where(tile.is_first, term, total + term)
+        return (lax.dynamic_update_index_in_dim(y, total.astype(y.dtype), tile.group, 0), total), None
 
-    if params.contract_rows:
-        return [lax.map(contract_rows, (bounds[:-1], bounds[1:]))]
-    zeros = jnp.zeros_like(a, params.dtype, results(a, b, params=params)[0].shape)
-    return [lax.scan(keep_rows, zeros, (bounds[:-1], bounds[1:], b))[0]]
+    def keep_rows(y: jax.Array, tile: _Tile) -> tuple[jax.Array, None]:
+        spec = "mk,nk->mn" if params.transpose_weights else "mk,kn->mn"
+        found = times(spec, rows_of(a, tile), b[tile.group], dtype).astype(y.dtype)
+        merged = jnp.where(tile.is_own, found, rows_of(y, tile))
+        return lax.dynamic_update_slice_in_dim(y, merged, tile.start, 0), None
+
+    if not params.contract_rows:
+        return [lax.scan(keep_rows, result, tiles)[0]]
+    wide = at_least_float32(dtype) if jnp.issubdtype(dtype, np.floating) else dtype
+    return [lax.scan(contract_rows, (result, jnp.zeros_like(result[0], wide)), tiles)[0][0]]

@@ -15,7 +15,6 @@ from jax_ext._dispatch.sharding.splits import Shard
 from jax_ext._gemm import algorithms, mixed
 from jax_ext._gemm import groups as grouping
 from jax_ext._gemm.bilinear import define_bilinear
-from jax_ext._gemm.group_table import why_no_table
 from jax_ext._gemm.groups import RowGroups
 from jax_ext._gemm.launch import why_no_gemm
 from jax_ext._gemm.neighbours import Swaps
@@ -45,7 +44,7 @@ def _rule(a: Any, b: Any, *groups: Any, params: RaggedDotParams) -> str:
 def _why_unsupported(
     a: jax.Array, b: jax.Array, *_: jax.Array, params: RaggedDotParams
 ) -> str | None:
-    reason = why_no_gemm([a, b], params.dtype) or why_no_table(params.held)
+    reason = why_no_gemm([a, b], params.dtype)
     return reason or algorithms.why_another_algorithm(a, b, params.precision)
 
 

@@ -7,10 +7,10 @@ namespace jax_ext::gemm {
 
 // A block's tile is kTileM x kTileN. A cluster is kClusterM x kClusterN tiles, or one tile whose
 // contraction is split kSplitK ways. With kStreamK, clusters share the last tiles. A tensor map has
-// kOuter dimensions before its matrix's two.
+// kOuter dimensions before its matrix's two. With kGathers, one operand's rows are gathered.
 template <typename In_, int kTileM_, int kTileN_, int kClusterM_, int kClusterN_, int kSplitK_,
           bool kStreamK_, int kStages_, int kSharedBytes_, int kOuter_, bool kPlainStack_,
-          bool kKMajorA, bool kKMajorB, bool kReadOnceA, bool kReadOnceB>
+          bool kKMajorA, bool kKMajorB, bool kReadOnceA, bool kReadOnceB, bool kGathers_>
 struct Config {
   using In = In_;
   static constexpr int kTileM = kTileM_, kTileN = kTileN_;
@@ -24,6 +24,8 @@ struct Config {
   static constexpr Evict kEvictA = kReadOnceA ? Evict::kFirst : Evict::kNormal;
   static constexpr Evict kEvictB = kReadOnceB ? Evict::kFirst : Evict::kNormal;
 
+  static constexpr bool kGathers = kGathers_;
+  static constexpr int kGatherWarps = kGathers ? 2 : 0;
   static constexpr int kConsumers = kTileM / 64;  // Warpgroups. One more loads.
   static constexpr int kThreads = 128 * (kConsumers + 1);
   static constexpr int kClusterBlocks = kClusterM * kClusterN * kSplitK;
@@ -42,4 +44,4 @@ struct Config {
   ::jax_ext::gemm::Config<GEMM_IN, GEMM_TILE_M, GEMM_TILE_N, GEMM_CLUSTER_M, GEMM_CLUSTER_N,       \
                           GEMM_SPLIT_K, GEMM_STREAM_K, GEMM_STAGES, GEMM_SHARED_BYTES, GEMM_OUTER, \
                           GEMM_PLAIN_STACK, GEMM_K_MAJOR_A, GEMM_K_MAJOR_B, GEMM_READ_ONCE_A,      \
-                          GEMM_READ_ONCE_B>
+                          GEMM_READ_ONCE_B, GEMM_GATHERS>

@@ -74,7 +74,7 @@ struct Pipeline {
     __device__ __forceinline__ void init(int warp) {
 #pragma unroll 1
       for (int stage = warp; stage < Config::kStages; stage += 4 * Config::kConsumers) {
-        loaded[stage].init_unfenced(1);
+        loaded[stage].init_unfenced(1 + 32 * Config::kGatherWarps);
         consumed[stage].init_unfenced(4 * Config::kConsumers * kPartners);
       }
       Mbarrier::fence_init();
@@ -124,6 +124,14 @@ class Producer {
     pipeline_.barriers.loaded[stage].arrive_expecting(bytes);
     fill(pipeline_.stages[stage], pipeline_.barriers.loaded[stage]);
     pipeline_.advance();
+  }
+
+  // Loads B's tile, beside an A that is gathered.
+  __device__ __forceinline__ void load_step(Operand b) {
+    fill_step(sizeof(Pipeline<Config>::Stage::b), [&](auto& stage, Mbarrier& loaded) {
+      load<Config::kMajorB, Config::kTileN, Config::kClusterM, Config::kEvictB>(
+          stage.b[0], b, loaded, coord_.row, coord_.column_mask());
+    });
   }
 
   // Loads both tiles. `bytes` is less than a stage if a box was cut down to a short operand.
@@ -244,6 +252,9 @@ class Consumer {
     int newest;
     auto start_step = [&](int step) JAX_EXT_INLINE {
       newest = await_stage();
+#if X_FENCE
+      if constexpr (Config::kGathers) fence_async_proxy();
+#endif
       start(newest, step);
       pipeline_.advance();
     };

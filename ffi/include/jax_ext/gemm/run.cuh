@@ -2,6 +2,7 @@
 #pragma once
 
 #include "jax_ext/gemm/config.cuh"
+#include "jax_ext/gemm/gather.cuh"
 #include "jax_ext/gemm/pipeline.cuh"
 
 namespace jax_ext::gemm {
@@ -100,6 +101,22 @@ __device__ __forceinline__ void produce(Producer<Config> producer, Scheduler& sc
   producer.drain();
 }
 
+// It takes the same stages as `produce`, for a scheduler that lets further warps `follow` it.
+template <typename Config, typename Scheduler, typename Mainloop>
+__device__ __forceinline__ void gather(Gatherer<Config> gatherer, Scheduler& scheduler,
+                                       const Mainloop& mainloop) {
+  for (auto ticket = scheduler.follow(); scheduler.is_tile(ticket); ticket = scheduler.follow()) {
+    const auto work = scheduler.work(ticket);
+    if (work.steps > 0) {
+      mainloop.gather(gatherer, work);
+    } else {
+      gatherer.skip_step();
+    }
+  }
+  gatherer.skip_step();
+  gatherer.drain();
+}
+
 template <typename Config, typename Scheduler, typename Mainloop, typename Epilogue>
 __device__ __forceinline__ void consume(Pipeline<Config> pipeline, int warp, Scheduler& scheduler,
                                         const Mainloop& mainloop, Epilogue& epilogue) {
@@ -185,6 +202,9 @@ __device__ __forceinline__ void run(Scheduler scheduler, Mainloop mainloop, Epil
     if (beside > 0) {
       await_barriers<Config>();
       if (beside == 1) scheduler.deal();
+      if constexpr (Config::kGathers) {
+        if (beside > 1) gather(Gatherer<Config>(pipeline, beside - 2), scheduler, mainloop);
+      }
       beside_producer(beside);
     } else {
       produce(Producer<Config>(pipeline), scheduler, mainloop, epilogue);

@@ -24,6 +24,23 @@ __device__ __forceinline__ Eight<float> widened(const Eight<T>& narrow) {
   return wide;
 }
 
+// Makes 16 values that take turns of two sets of 8.
+template <typename T>
+__device__ __forceinline__ void interleave(Eight<T>& first, Eight<T>& second) {
+  const Eight<T> sets[] = {first, second};
+#pragma unroll
+  for (int i = 0; i < kPieceColumns; ++i) first[i] = sets[i % 2][i / 2], second[i] = sets[i % 2][4 + i / 2];
+}
+
+template <typename T>
+__device__ __forceinline__ void deinterleave(Eight<T>& first, Eight<T>& second) {
+  const Eight<T> halves[] = {first, second};
+#pragma unroll
+  for (int i = 0; i < kPieceColumns; ++i) {
+    first[i] = halves[i / 4][i % 4 * 2], second[i] = halves[i / 4][i % 4 * 2 + 1];
+  }
+}
+
 // Eight values as they were loaded. Taking the words apart would wait for the load.
 template <typename T>
 struct alignas(Eight<T>) Packed {

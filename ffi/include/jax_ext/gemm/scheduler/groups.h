@@ -10,7 +10,7 @@ constexpr int kNoGroup = -1;   // The group of rows that belong to none, whose r
 constexpr int kFinished = -1;  // The `rows` that follow the last tile.
 
 // Consecutive rows of one group. In a table, `tile` counts the tiles of the spans before it,
-// and a span of kFinished rows comes last. As a cluster's work, `tile` says which columns.
+// and spans of kFinished rows come last. As a cluster's work, `tile` says which columns.
 struct alignas(16) RowSpan {
   int group, first_row, rows, tile;
 };
@@ -63,7 +63,7 @@ struct WholeGroups {
   }
 };
 
-// What groups/table.cu writes: this, and then the spans.
+// What table.cuh writes: this, and then the spans.
 struct alignas(RowSpan) GroupTable {
   RowSpan* spans() { return reinterpret_cast<RowSpan*>(this + 1); }
 

@@ -75,7 +75,7 @@ class PostedScheduler : public SchedulerDefaults {
 
   __device__ __forceinline__ void prepare() {
     control_->posted.init(1);
-    control_->wanted.init(kBlocks);
+    control_->wanted.init(kBlocks * (1 + Config::kGatherWarps));
   }
 
   __device__ __forceinline__ RowSpan next(RowSpan, auto& role) { return first(role); }
@@ -113,6 +113,15 @@ class PostedScheduler : public SchedulerDefaults {
     return span;
   }
 
+  // A warp that gathers reads each tile too. The next one is not posted before it has.
+  __device__ __forceinline__ RowSpan follow() {
+    control_->posted.wait(parity_);
+    parity_ ^= 1;
+    const RowSpan span = read_together(control_->mailbox);
+    if (is_tile(span) && threadIdx.x % 32 == 0) ask_for_next();
+    return span;
+  }
+
   __device__ __forceinline__ void start_loading(Producer<Config>& producer, int steps) {
     if (steps <= kLeadSteps) ask_for_next();
     if (steps == 0) producer.skip_step();
@@ -128,12 +137,7 @@ class PostedScheduler : public SchedulerDefaults {
 
   // Waits for the next tile's first stage.
   __device__ __forceinline__ RowSpan first(Consumer<Config>& consumer) const {
-    const RowSpan span = control_->of_stage[consumer.await_stage()];
-    // One lane releases the stage for all, and a shuffle does not order the others' reads.
-    __syncwarp();
-    // Uniform values stay out of vector registers.
-    auto uniform = [](int value) { return __shfl_sync(~0u, value, 0); };
-    return {uniform(span.group), uniform(span.first_row), uniform(span.rows), uniform(span.tile)};
+    return read_together(control_->of_stage[consumer.await_stage()]);
   }
 
   __device__ __forceinline__ void finish(Consumer<Config>& consumer) const {
@@ -145,6 +149,15 @@ class PostedScheduler : public SchedulerDefaults {
   // A claim this many steps before a tile's last load arrives in time. An earlier one could take
   // a tile that another cluster would have started sooner.
   static constexpr int kLeadSteps = 6;
+
+  static __device__ __forceinline__ RowSpan read_together(const RowSpan& shared) {
+    const RowSpan span = shared;
+    // One lane releases it for all, and a shuffle does not order the others' reads.
+    __syncwarp();
+    // Uniform values stay out of vector registers.
+    auto uniform = [](int value) { return __shfl_sync(~0u, value, 0); };
+    return {uniform(span.group), uniform(span.first_row), uniform(span.rows), uniform(span.tile)};
+  }
 
   __device__ __forceinline__ void ask_for_next() {
     if constexpr (kBlocks > 1) {

@@ -1,0 +1,151 @@
+"""`moe.experts`."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import reshard
+from jax.typing import ArrayLike
+
+from jax_ext._base.coercion import boolean, promoted
+from jax_ext._base.mesh_types import check_summed, vary_alike
+from jax_ext._base.numerics import default_precision
+from jax_ext._dispatch.residuals import named
+from jax_ext._dispatch.sharding.explicit import sharding_of
+from jax_ext._ops.moe import arguments
+from jax_ext._ops.moe.activation import Gate, as_gate, backward_program, forward_program
+from jax_ext._ops.moe.layer import KEPT, Arrays, ExpertsParams, Layout
+from jax_ext._ops.moe.rules import bind_experts
+
+_NAME = "moe.experts"
+_WORDS = {"g": "experts", "h": "hidden", "n": "width", "p": "2"}
+
+
+def experts(
+    x: ArrayLike,
+    expert_ids: ArrayLike,
+    weights: ArrayLike,
+    w_gate: ArrayLike,
+    w_up: ArrayLike | None,
+    w_down: ArrayLike,
+    *,
+    activation: str | Callable[..., jax.Array] = "silu",
+    b_gate: ArrayLike | None = None,
+    b_up: ArrayLike | None = None,
+    b_down: ArrayLike | None = None,
+    transposed: bool = False,
+    interleaved: bool = False,
+    expert_offset: ArrayLike | None = None,
+) -> jax.Array:
+    """Each token's weighted sum of its experts' gated MLPs. No token is dropped.
+
+    The backward pass keeps the arguments and the two pre-activations. There is no forward mode.
+
+    Args:
+      x: The tokens, of shape `(..., H)`.
+      expert_ids: Integers of shape `(..., k)`. One outside the experts adds nothing and gets no
+        gradient, and one that is repeated counts each time.
+      weights: Floats of the same shape.
+      w_gate: Weights of shape `(E, H, N)`.
+      w_up: Weights of the same shape. With None, `w_gate` holds both, the gate first: `2 * N` or
+        `2, N` then stands for its N.
+      w_down: Weights of shape `(E, N, H)`.
+      activation: A name as in `gated_matmul`, or `"clamped_swiglu"` for that of gpt-oss. Or an
+        elementwise function, in float32: of the gate, which up then multiplies, or of both.
+      b_gate: Biases of shape `(E, N)`, fused if the weights are.
+      b_up: Likewise.
+      b_down: Biases of shape `(E, H)`.
+      transposed: The weights are `(E, N, H)` and `(E, H, N)`, as PyTorch stores them.
+      interleaved: In fused weights and biases, the gate's and up's columns take turns.
+      expert_offset: An integer, which may be traced. The weights then hold the experts from this
+        one on.
+    """
+    is_fused = w_up is None
+    if boolean(f"{_NAME}'s interleaved", interleaved) and not is_fused:
+        raise TypeError(f"{_NAME}'s interleaved is for fused weights; pass None as w_up")
+    if (b_up is None) != (is_fused or b_gate is None):
+        raise TypeError(f"{_NAME} takes b_up if and only if it has w_up and b_gate; pass both or none")
+    layout = Layout(
+        "interleaved" if interleaved else "concatenated" if is_fused else "separate",
+        boolean(f"{_NAME}'s transposed", transposed),
+    )
+    optional = {"w_up": w_up, "b_gate": b_gate, "b_up": b_up, "b_down": b_down}
+    given = {"x": x, "w_gate": w_gate, "w_down": w_down}
+    given |= {name: value for name, value in optional.items() if value is not None}
+    arrays = dict(zip(given, promoted(_NAME, **given), strict=True))
+    arguments.check_floats(_NAME, arrays["x"])
+    arrays["ids"] = ids = arguments.local_ids(_NAME, expert_ids, expert_offset)
+    arguments.check_tokens(_NAME, arrays["x"], ids.shape)
+    arrays["weights"] = arguments.router_weights(_NAME, weights, ids.shape)
+    arrays = _in_layout(arrays, layout)
+    check_summed(_NAME, [*arrays.values()])
+    arrays = dict(zip(arrays, vary_alike([*arrays.values()]), strict=True))
+
+    gate = as_gate(activation)
+    params = ExpertsParams(layout, forward_program(gate), default_precision(), (*arrays,), ("y",))
+    if not (ids.size and arrays["w_down"].size):
+        return jnp.zeros_like(arrays["x"])
+    return named(f"jax_ext.{_NAME}", _experts(params, gate, arrays))
+
+
+def _in_layout(arrays: Arrays, layout: Layout) -> Arrays:
+    """Checks the weights and biases, and gives fused ones their dimension of side 2."""
+    down, hidden = arrays["w_down"], arrays["x"].shape[-1]
+    if down.ndim != 3 or (sides := layout.sides(arrays))["h"] != hidden or not sides["n"]:
+        words = ", ".join(map(_WORDS.__getitem__, layout.letters("w_down")))
+        raise TypeError(
+            f"{_NAME}'s w_down has shape {down.shape}, but must be ({words}), with x's hidden size "
+            f"of {hidden} and a width above 0; check its order, and the argument transposed"
+        )
+
+    def checked(name: str, array: jax.Array) -> jax.Array:
+        letters = layout.letters(name)
+        if "t" in letters:
+            return array
+        shape = stored = tuple(sides[x] for x in letters)
+        if "p" in letters:
+            at = min(map(letters.index, "pn"))
+            stored = (*shape[:at], 2 * sides["n"], *shape[at + 2 :])
+        if array.shape not in (shape, stored):
+            raise TypeError(
+                f"{_NAME}'s {name} has shape {array.shape}, but w_down's of {down.shape} needs "
+                f"{stored}; check its order, and the argument transposed"
+            )
+        if array.shape != shape and "pn" in letters and jax.typeof(array).sharding.spec.partitions[at]:
+            raise ValueError(
+                f"{_NAME}'s {name} is {jax.typeof(array)}, but a device needs the same columns of "
+                f"the gate and of up; keep it as {shape}, and split the width"
+            )
+        return array.reshape(shape)
+
+    return {name: checked(name, array) for name, array in arrays.items()}
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _experts(params: ExpertsParams, gate: Gate, arrays: Arrays) -> jax.Array:
+    return bind_experts(arrays, params)["y"]
+
+
+def _forward(params: ExpertsParams, gate: Gate, arrays: Arrays) -> tuple[jax.Array, Any]:
+    kept = bind_experts(arrays, params._replace(results=("y", *KEPT)))
+    return kept.pop("y"), arrays | named(f"jax_ext.{_NAME}.factors", kept)
+
+
+def _backward(params: ExpertsParams, gate: Gate, saved: Arrays, dy: jax.Array) -> tuple[Any]:
+    backward = params._replace(
+        program=backward_program(gate),
+        operands=(*params.operands, *KEPT, "y"),
+        results=tuple(name for name in params.operands if name != "ids"),
+    )
+
+    def like(gradient: jax.Array, primal: jax.Array) -> jax.Array:
+        sharding = sharding_of(jax.typeof(primal))
+        return reshard(gradient, sharding) if sharding else gradient
+
+    found = bind_experts({**saved, "y": dy}, backward)
+    return ({"ids": None, **{name: like(x, saved[name]) for name, x in found.items()}},)
+
+
+_experts.defvjp(_forward, _backward)

@@ -1,0 +1,65 @@
+"""The operands of `moe.experts`, and the layouts that its weights may have."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jax_ext._gemm.epilogue.program import Program
+
+# By name. Of the arguments: x, ids, weights, w_gate, w_up, w_down, b_gate, b_up and b_down. Also
+# the pre-activations, gate and up, and the result y or its cotangent.
+type Arrays = dict[str, jax.Array]
+KEPT = ("gate", "up")
+
+
+class Layout(NamedTuple):
+    """Fused weights and biases are w_gate and b_gate alone, with a dimension p of side 2."""
+
+    fusion: Literal["separate", "concatenated", "interleaved"]
+    transposed: bool
+
+    def letters(self, name: str) -> str:
+        """Tokens are t, of any rank. Then choices are c, experts g, hidden h and the width n."""
+        n = {"separate": "n", "concatenated": "pn", "interleaved": "np"}[self.fusion]
+        inwards, outwards = (f"g{n}h", "ghn") if self.transposed else (f"gh{n}", "gnh")
+        return {
+            **dict.fromkeys(["x", "y"], "th"),
+            **dict.fromkeys(["ids", "weights"], "tc"),
+            **dict.fromkeys(KEPT, "tcn"),
+            **dict.fromkeys(["w_gate", "w_up"], inwards),
+            **dict.fromkeys(["b_gate", "b_up"], f"g{n}"),
+            "w_down": outwards,
+            "b_down": "gh",
+        }[name]
+
+    def sides(self, arrays: Mapping[str, Any]) -> dict[str, int]:
+        """Of all but the tokens."""
+        down = dict(zip(self.letters("w_down"), arrays["w_down"].shape, strict=True))
+        return {**down, "c": arrays["ids"].shape[-1], "p": 2}
+
+    def pair(self, arrays: Arrays, kind: str) -> Sequence[jax.Array]:
+        """The gate's and up's weights (w) or biases (b)."""
+        if self.fusion == "separate":
+            return arrays[f"{kind}_gate"], arrays[f"{kind}_up"]
+        return jnp.unstack(arrays[f"{kind}_gate"], axis=self.letters(f"{kind}_gate").index("p"))
+
+    def unpaired(self, pair: Sequence[jax.Array], kind: str) -> Arrays:
+        if self.fusion == "separate":
+            return {f"{kind}_gate": pair[0], f"{kind}_up": pair[1]}
+        return {f"{kind}_gate": jnp.stack(pair, self.letters(f"{kind}_gate").index("p"))}
+
+
+class ExpertsParams(NamedTuple):
+    layout: Layout
+    # The forward pass has the activation. The backward pass has one that also takes a cotangent,
+    # and also gives those of the gate and up.
+    program: Program
+    precision: str | None  # For the `lax` route.
+    operands: tuple[str, ...]
+    results: tuple[str, ...]  # In the backward pass, those whose gradients they are.
+
+    @property
+    def is_backward(self) -> bool:
+        return "y" in self.operands
