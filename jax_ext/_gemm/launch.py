@@ -1,18 +1,18 @@
 """What every GEMM's kernel takes, and how its operands reach it."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from jax_ext._base.numerics import FLOATS, HALVES, DType, ceil_div
-from jax_ext._gemm.config import Tiling
+from jax_ext._gemm.config import PANEL, Tiling
 from jax_ext._kernel.buffer import Buffer
 from jax_ext._kernel.launch import Builtin
 from jax_ext._kernel.tensor_map import TensorMap
 
-X = {"X_FENCE": 0, "X_PREFETCH": 128, "X_AHEAD": 3, "X_GAP": 4}
+X = {"X_FENCE": 0, "X_AHEAD": 3, "X_GAP": 4}
 WARP_ROWS = 16  # Of a chunk that one warp stores.
 
 
@@ -26,13 +26,6 @@ class Reading(NamedTuple):
     outer_rank: int = 1  # The tensor maps' dimensions before the last two.
     is_plain_stack: bool = True
     gathers: bool = False
-
-
-class Gathered[T](NamedTuple):
-    """An operand whose row i is row `indices[i] // k` of `data`. There are k indices a row."""
-
-    data: T
-    indices: T
 
 
 def launch(
@@ -125,17 +118,33 @@ def operand_map(x: Buffer, box_rows: int) -> TensorMap:
     return TensorMap(x, box, shape=(1, *x.shape)[-3:], swizzle=128)
 
 
-def rows_of(x: Buffer | Gathered[Buffer], box_rows: int) -> object:
-    """A kernel's `MaybeGathered`. Rows of shape (M, P, K) are a stack of P matrices."""
-    if isinstance(x, Gathered):
-        rows, columns = x.data.shape
-        sizes = {"last_row": rows - 1, "row_bytes": columns * x.data.dtype.itemsize}
-        return {**x._asdict(), "repeats": divisor(x.indices.size // rows), **sizes}
-    if x.ndim == 2:
-        return operand_map(x, box_rows)
-    rows, parts, columns = x.shape
-    layout: Any = {"shape": (parts, rows, columns), "strides": (columns, parts * columns, 1)}
-    return TensorMap(x, (1, box_rows, 128 // x.dtype.itemsize), swizzle=128, **layout)
+def rows_map(x: Buffer, box_rows: int) -> TensorMap:
+    """A matrix, or with the shape (M, P, K) a stack of P."""
+    rows, parts, columns = x.shape if x.ndim == 3 else (x.shape[0], 1, x.shape[1])
+    return TensorMap(
+        x,
+        (1, box_rows, 128 // x.dtype.itemsize),
+        shape=(parts, rows, columns),
+        strides=(columns, parts * columns, 1),
+        swizzle=128,
+    )
+
+
+def half_maps(packed: Buffer, is_transposed: bool = False) -> list[TensorMap]:
+    """The panels of two weights in one array, of shape (..., K, 2, N) or (..., 2, N, K)."""
+    groups, outer, inner, columns = (1, *packed.shape)[-4:]
+    rows = inner if is_transposed else outer
+    return [
+        TensorMap(
+            packed,
+            (1, PANEL, PANEL),
+            shape=(groups, rows, columns),
+            strides=(rows * 2 * columns, columns if is_transposed else 2 * columns, 1),
+            offset=which * columns * (rows if is_transposed else 1),
+            swizzle=128,
+        )
+        for which in (0, 1)
+    ]
 
 
 def result_map(out: Buffer) -> TensorMap:

@@ -1,7 +1,6 @@
 """The host's side of <jax_ext/gemm/transposed.cuh>."""
 
 import dataclasses
-import enum
 from collections.abc import Sequence
 from typing import NamedTuple, Self
 
@@ -16,51 +15,20 @@ from jax_ext._gemm.search import fastest
 from jax_ext._gemm.strips import Strips, likely_strips
 from jax_ext._kernel.buffer import Buffer
 from jax_ext._kernel.launch import Builtin
-from jax_ext._kernel.tensor_map import TensorMap
 
-# The rows, the weights and the tables.
-type Operands[T] = tuple[T | gemm.Gathered[T], Sequence[T], Sequence[T]]
+# The rows, the weights and the tables. A pair of products has two arrays of weights, or one of
+# shape (..., K, 2, N). A sum of two products has two arrays, and rows of shape (M, 2, K).
+type Operands[T] = tuple[T, Sequence[T], Sequence[T]]
+
+type Shaped = jax.Array | jax.ShapeDtypeStruct
 
 _TILE_ROWS = (64, 128, 256)
 _GRANULE = 32
 
 
-class Weights(enum.IntEnum):
-    """What a launch multiplies its rows by. Transposed weights have K last."""
-
-    ONE = 0
-    PAIR = 1  # For two results: two arrays, or one of shape (..., K, 2, N).
-    INTERLEAVED = 2  # Likewise, in one array (..., K, 2 * N) whose columns take turns.
-    SUMMED = 3  # Two arrays, for the sum of their products with rows of shape (M, 2, K).
-
-    @property
-    def block_columns(self) -> int:
-        return PANEL if self in (Weights.PAIR, Weights.INTERLEAVED) else 2 * PANEL
-
-
-class RowProblem(NamedTuple):
-    rows: int
-    columns: int  # Of one result.
-    k: int
-    listed: int = 1  # The groups that share the rows.
-    held: int | None = None  # The groups of the weights, or None if the product is dense.
-    transpose_weights: bool = False
-    weights: Weights = Weights.ONE
-    gathers: bool = False
-
-    @property
-    def blocks_across(self) -> int:
-        return ceil_div(self.columns, self.weights.block_columns)
-
-    @property
-    def steps(self) -> int:
-        return ceil_div(self.k, PANEL) * (2 if self.weights == Weights.SUMMED else 1)
-
-
 class RowTiling(NamedTuple):
-    rows: int  # The most in a block's tile.
+    rows: int  # The most in a tile.
     cluster: int  # Blocks that share them.
-    stacked: int = 1  # Blocks that share the weights. Gathered rows cannot be shared.
 
     @property
     def box_rows(self) -> int:
@@ -70,67 +38,57 @@ class RowTiling(NamedTuple):
     @property
     def transposed(self) -> Tiling:
         """As the kernel sees it: its M is the result's columns."""
-        return Tiling(2 * PANEL, self.rows, self.cluster, self.stacked)
+        return Tiling(2 * PANEL, self.rows, self.cluster)
 
 
-def choose_row_tiling(problem: RowProblem) -> RowTiling:
+def choose_row_tiling(rows: int, groups: int, blocks_across: int, k: int) -> RowTiling:
     """A lower tile has more stages and makes more tiles, but reads the weights more often."""
-    ways, rows, groups, across = {}, problem.rows, problem.listed, problem.blocks_across
-    for tiling in (RowTiling(x, min(2, across)) for x in _TILE_ROWS):
+    ways = {}
+    for tiling in (RowTiling(x, min(2, blocks_across)) for x in _TILE_ROWS):
         strips, height = likely_strips(rows, groups, tiling.rows)
-        if groups > 1 and strips * across <= multiprocessor_count():
+        if groups > 1 and strips * blocks_across <= multiprocessor_count():
             height = min(rows, tiling.rows)  # One wave takes as long as its tallest strip.
         tile = tiling.transposed._replace(n=_GRANULE * ceil_div(height, _GRANULE))
-        dense = Problem(across * tile.m, height, problem.steps * PANEL, strips, 1, True, True)
-        ways[tiling] = dense, tile
-    best = fastest(ways, multiprocessor_count())
-    if problem.gathers:
-        return RowTiling(best.rows, 1, 2 if rows > groups * _TILE_ROWS[-1] else 1)
-    return best
+        ways[tiling] = Problem(blocks_across * tile.m, height, k, strips, 1, True, True), tile
+    return fastest(ways, multiprocessor_count())
 
 
 class Transposed(NamedTuple):
     """A launch of the transposed main loop, with any epilogue."""
 
-    problem: RowProblem
+    columns: int
+    block_columns: int
+    transpose_weights: bool
     strips: Strips
     tiling: RowTiling
 
     @classmethod
     def choose(
         cls,
-        x: jax.Array,
-        w: jax.Array,
-        groups: RowGroups,
+        x: Shaped,
+        weights: Shaped,
+        groups: Sequence[Shaped],
         transpose_weights: bool,
         *,
-        weights: Weights = Weights.ONE,
+        products: int = 1,
         granule: int = _GRANULE,
         tiling: RowTiling | None = None,
     ) -> Self:
-        counts = (groups[0].size, len(w)) if groups else (1, None)
-        sides = len(x), w.shape[-2 if transpose_weights else -1], x.shape[1]
-        return cls.of(RowProblem(*sides, *counts, transpose_weights, weights), granule, tiling)
-
-    @classmethod
-    def of(
-        cls, problem: RowProblem, granule: int = _GRANULE, tiling: RowTiling | None = None
-    ) -> Self:
-        tiling = tiling or choose_row_tiling(problem)
+        rows, columns = x.shape[0], weights.shape[-2 if transpose_weights else -1]
+        block_columns = 2 * PANEL // products
+        blocks_across = ceil_div(columns, block_columns)
+        listed = groups[0].size if groups else 1
+        tiling = tiling or choose_row_tiling(rows, listed, blocks_across, x.size // rows)
         strips = Strips(
-            problem.rows,
-            problem.listed,
-            problem.held,
-            tiling.rows * tiling.stacked,
-            granule * tiling.stacked,
-            tiles_across=ceil_div(problem.blocks_across, tiling.cluster),
+            rows,
+            listed,
+            weights.shape[0] if groups else None,
+            tiling.rows,
+            granule,
+            tiles_across=ceil_div(blocks_across, tiling.cluster),
             resident_clusters=tiling.transposed.resident_clusters(multiprocessor_count()),
         )
-        return cls(problem, strips, tiling)
-
-    @property
-    def columns(self) -> int:
-        return self.problem.columns
+        return cls(columns, block_columns, transpose_weights, strips, tiling)
 
     def operands(
         self, x: jax.Array, weights: Sequence[jax.Array], groups: RowGroups
@@ -146,54 +104,38 @@ class Transposed(NamedTuple):
         **constants: object,
     ) -> Builtin:
         """The kernel takes a `Transposed`, and then `args`. It also returns the tables."""
-        (x, weights, tables), (problem, strips, tiling) = operands, self
-        has_lone_tile = problem.blocks_across % tiling.cluster > 0
-        if problem.weights == Weights.PAIR and len(weights) == 1:
-            maps = [_half(weights[0], which, problem.transpose_weights) for which in (0, 1)]
+        (x, weights, tables), strips, tiling = operands, self.strips, self.tiling
+        has_lone_tile = ceil_div(self.columns, self.block_columns) % tiling.cluster > 0
+        is_paired = self.block_columns == PANEL
+        sums = len(weights) == 2 and not is_paired
+        if is_paired and len(weights) == 1:
+            maps = gemm.half_maps(weights[0])
         else:
             maps = [gemm.operand_map(w, PANEL) for w in weights]
         product = {
-            "x": gemm.rows_of(x, tiling.box_rows),
+            "x": gemm.rows_map(x, tiling.box_rows),
             "weights": maps[0],
             "second_weights": maps[-1],
             **strips.fields(tables),
-            "steps": problem.steps,
-            "columns": problem.columns,
-            "last_column": gemm.last_corner(problem.columns, problem.weights.block_columns),
+            "steps": ceil_div(x.shape[-1], PANEL) * (1 + sums),
+            "columns": self.columns,
+            "last_column": gemm.last_corner(self.columns, self.block_columns),
             "lone_tile": strips.tiles_across - 1 if has_lone_tile else -1,
         }
         least, most = strips.granule_range
-        reading = gemm.Reading(
-            weights[0].dtype,
-            (problem.transpose_weights, True),
-            (strips.streams_weights, False),
-            gathers=problem.gathers,
-        )
         launch = gemm.launch(
             tiling.transposed,
-            reading,
+            gemm.Reading(x.dtype, (self.transpose_weights, True), (strips.streams_weights, False)),
             strips.clusters,
             [product, *args],
             (outputs, tables),
             GEMM_GROUPED=bool(tables),
-            GEMM_WEIGHTS=int(problem.weights),
-            GEMM_GRANULE=strips.granule // tiling.stacked,
+            GEMM_PAIRED=is_paired,
+            GEMM_SUMS=sums,
+            GEMM_GRANULE=strips.granule,
             GEMM_LEAST_GRANULES=max(1, least // 2) if has_lone_tile else least,
             GEMM_MOST_GRANULES=most,
             GEMM_BOX_ROWS=tiling.box_rows,
             **constants,
         )
         return dataclasses.replace(launch, method=f"transposed {launch.method}")
-
-
-def _half(packed: Buffer, which: int, is_transposed: bool) -> TensorMap:
-    groups, outer, inner, columns = (1, *packed.shape)[-4:]
-    rows = inner if is_transposed else outer
-    return TensorMap(
-        packed,
-        (1, PANEL, PANEL),
-        shape=(groups, rows, columns),
-        strides=(rows * 2 * columns, columns if is_transposed else 2 * columns, 1),
-        offset=which * columns * (rows if is_transposed else 1),
-        swizzle=128,
-    )

@@ -2,14 +2,17 @@
 // A warp takes a row.
 #include <stdint.h>
 
+// A 16-bit key leaves room for its place, so that one comparison settles a tie too.
+constexpr unsigned kPlaceBits = sizeof(KEY) == 2 ? 4095 : 0;
+
 // Unsigned numbers in the floats' total order. Zero is kept for a key that is no longer there.
-__device__ unsigned ordered(float key) {
-  const unsigned bits = __float_as_uint(key);
-  return max(bits >> 31 ? ~bits : bits | 1u << 31, 1u);
+__device__ unsigned ordered(float key, unsigned place) {
+  const unsigned bits = __float_as_uint(key), order = bits >> 31 ? ~bits : bits | 1u << 31;
+  return max(order & ~kPlaceBits | ~place & kPlaceBits, 1u);
 }
 
 __device__ float key_of(unsigned order) {
-  return __uint_as_float(order >> 31 ? order ^ 1u << 31 : ~order);
+  return __uint_as_float((order >> 31 ? order ^ 1u << 31 : ~order) & ~kPlaceBits);
 }
 
 extern "C" __global__ void jax_ext_top_k(const KEY* keys, int* places, float* shares, int rows) {
@@ -20,13 +23,14 @@ extern "C" __global__ void jax_ext_top_k(const KEY* keys, int* places, float* sh
   unsigned own[kOwn];
 #pragma unroll
   for (int i = 0; i < kOwn; ++i) {
-    own[i] = 32 * i + lane < COLUMNS ? ordered(keys[row * COLUMNS + 32 * i + lane]) : 0;
+    const int place = 32 * i + lane;
+    own[i] = place < COLUMNS ? ordered(keys[row * COLUMNS + place], place) : 0;
   }
 
-  float largest, total = 0, share[kKept];
+  float largest, total = 0, terms[kKept];
 #pragma unroll
   for (int kept = 0; kept < kKept; ++kept) {
-    int chosen;
+    unsigned chosen = 0, chosen_place = 0;  // In the turn of this lane.
 #pragma unroll 1
     for (int turn = 0; turn < min(32, K - 32 * kept); ++turn) {
       unsigned best = 0, place = 0;
@@ -35,20 +39,20 @@ extern "C" __global__ void jax_ext_top_k(const KEY* keys, int* places, float* sh
         if (own[i] > best) best = own[i], place = 32 * i + lane;
       }
       const unsigned of_row = __reduce_max_sync(~0u, best);
-      place = __reduce_min_sync(~0u, best == of_row ? place : ~0u);
+      place = kPlaceBits ? ~of_row & kPlaceBits : __reduce_min_sync(~0u, best == of_row ? place : ~0u);
 #pragma unroll
       for (int i = 0; i < kOwn; ++i) {
         if (32 * i + lane == place) own[i] = 0;
       }
-      if (kept == 0 && turn == 0) largest = key_of(of_row);
-      const float term = expf(key_of(of_row) - largest);
-      total += term;
-      if (turn == lane) chosen = place, share[kept] = term;
+      if (turn == lane) chosen = of_row, chosen_place = place;
     }
-    if (32 * kept + lane < K) places[row * K + 32 * kept + lane] = chosen;
+    if (kept == 0) largest = key_of(__shfl_sync(~0u, chosen, 0));
+    total += terms[kept] = chosen ? expf(key_of(chosen) - largest) : 0;
+    if (chosen) places[row * K + 32 * kept + lane] = chosen_place;
   }
+  for (int distance = 1; distance < 32; distance *= 2) total += __shfl_xor_sync(~0u, total, distance);
 #pragma unroll
   for (int kept = 0; kept < kKept; ++kept) {
-    if (32 * kept + lane < K) shares[row * K + 32 * kept + lane] = share[kept] / total;
+    if (32 * kept + lane < K) shares[row * K + 32 * kept + lane] = terms[kept] / total;
   }
 }

@@ -16,7 +16,6 @@ struct GroupWork : Work {
   int part;
 };
 
-template <typename Config>
 struct Product {
   __device__ __forceinline__ GroupWork work(RowSpan span) const {
     Work work = tiles.work(tiles.schedule[span.tile], ClusterCoord<Tiling>());
@@ -27,7 +26,11 @@ struct Product {
     return {work, span.first_row, span.rows, part};
   }
 
-  MaybeGathered<Config> a;
+#if GEMM_GATHERS
+  GatheredRows a;
+#else
+  TensorMap a;
+#endif
   TensorMap b;
   GroupTable* table;
   DenseTiles tiles;  // Of one group.
@@ -47,28 +50,28 @@ __device__ __forceinline__ void clear_rows(Stage& stage, int warpgroup, int firs
   sync_consumers<128>(1 + warpgroup);
 }
 
-template <typename Config>
 struct RaggedContraction {
-  __device__ __forceinline__ void prepare() const {
-    if constexpr (!Config::kGathers) tma_prefetch(product.a);
-    tma_prefetch(product.b);
-  }
-
   __device__ __forceinline__ auto loader(const GroupWork& work) const {
     return [=, *this](Producer<Tiling>& producer, int step) {
       const int k = work.first_contracted + step * kPanel;
-      const Operand<1> b{product.b, {work.part}, work.column, k};
-      if constexpr (Config::kGathers) {
-        producer.load_step(b);
-      } else {
-        producer.load_step(sizeof(Stage), {product.a, {}, work.row, k}, b);
-      }
+      load(producer, work.row, {product.b, {work.part}, work.column, k});
     };
   }
 
-  __device__ __forceinline__ void gather(Gatherer<Config>& gatherer, const GroupWork& work) const {
+#if GEMM_GATHERS
+  __device__ __forceinline__ void prepare() const { tma_prefetch(product.b); }
+  __device__ __forceinline__ void load(Producer<Tiling>& producer, int, Operand<1> b) const {
+    producer.load_step(b);
+  }
+  __device__ __forceinline__ void gather(Gatherer<Tiling>& gatherer, const GroupWork& work) const {
     gatherer.load_contracted(product.a, work.first_contracted, work.contracted, work.row, work.steps);
   }
+#else
+  __device__ __forceinline__ void prepare() const { tma_prefetch(product.a), tma_prefetch(product.b); }
+  __device__ __forceinline__ void load(Producer<Tiling>& producer, int row, Operand<1> b) const {
+    producer.load_step(sizeof(Stage), {product.a, {}, row, b.k}, b);
+  }
+#endif
 
   __device__ __forceinline__ void multiply(Consumer<Tiling>& consumer, const GroupWork& work,
                                            auto interleaved, auto use) const {
@@ -86,7 +89,7 @@ struct RaggedContraction {
     use(sum);
   }
 
-  const Product<Config>& product;
+  const Product& product;
 };
 
 // Transposed, a result is one matrix, in which each group has `rows`.
@@ -126,9 +129,9 @@ struct Store : TileStore<Tiling, OUT> {
 #endif
 
 extern "C" __global__ void __launch_bounds__(Tiling::kThreads, 1)
-    jax_ext_ragged_outer(const __grid_constant__ Product<Tiling> product,
+    jax_ext_ragged_outer(const __grid_constant__ Product product,
                          const __grid_constant__ Results results) {
   const DynamicTileScheduler<WholeGroups> tiles{{}, product.table, product.spans};
-  run<Tiling>(posted<Tiling, false>(tiles, product), RaggedContraction<Tiling>{product},
+  run<Tiling>(posted<Tiling, false>(tiles, product), RaggedContraction{product},
               Store(results));
 }

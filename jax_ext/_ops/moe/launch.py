@@ -16,8 +16,8 @@ from jax_ext._gemm import mixed
 from jax_ext._gemm.epilogue import codegen
 from jax_ext._gemm.epilogue.function import PIECE_COLUMNS, kernel_after
 from jax_ext._gemm.epilogue.program import Program
-from jax_ext._gemm.launch import Gathered
-from jax_ext._gemm.transposed import Operands, RowProblem, Transposed, Weights
+from jax_ext._gemm.gathered import Gathered, Operands, Rows
+from jax_ext._gemm.transposed import Transposed
 from jax_ext._kernel.buffer import Buffer
 from jax_ext._kernel.launch import Launch
 from jax_ext._ops.moe.layer import KEPT, Arrays, ExpertsParams, Layout
@@ -61,20 +61,24 @@ def _inward_weights(arrays: Arrays, layout: Layout) -> list[jax.Array]:
     return [_merged(arrays["w_gate"], "w_gate", layout)]
 
 
+def _sorted_product(rows: tuple[int, int], w: jax.Array, transpose_weights: bool) -> Transposed:
+    x, sizes = (jax.ShapeDtypeStruct(shape, w.dtype) for shape in (rows, w.shape[:1]))
+    return Transposed.choose(x, w, [sizes], transpose_weights)
+
+
 def forward(arrays: Arrays, params: ExpertsParams) -> Arrays:
     layout, x, ids = params.layout, arrays["x"], arrays["ids"]
-    held, h, n = map(layout.sides(arrays).__getitem__, "ghn")
-    pairing = Weights.INTERLEAVED if layout.fusion == "interleaved" else Weights.PAIR
-    up = Transposed.of(RowProblem(ids.size, n, h, held, held, layout.transposed, pairing, True))
-    down = Transposed.of(RowProblem(ids.size, h, n, held, held, layout.transposed))
+    held, n = map(layout.sides(arrays).__getitem__, "gn")
+    up = Gathered.choose(ids.size, held, n, layout.transposed, products=2)
+    down = _sorted_product((ids.size, n), arrays["w_down"], layout.transposed)
     order, tables = sort_with_kernel(ids, held, [y.strips.table(clears=False) for y in (up, down)])
 
     is_concatenated = layout.fusion == "concatenated"
     weights = [arrays["w_gate"]] if is_concatenated else _inward_weights(arrays, layout)
     biases = [arrays[name] for name in ("b_gate", "b_up") if name in arrays]
     run = _with_program(params.program, 2, "up", _up)
-    operands = Gathered(x, order.choices), weights, tables[:1]
-    (hidden, *kept), _ = run(operands, biases, how=up, keeps="gate" in params.results)
+    operands = Rows(x, order.choices), weights, tables[0]
+    (hidden, *kept), _ = run(operands, biases, how=up, layout=layout, keeps="gate" in params.results)
     y = ragged.run(down, (hidden, [arrays["w_down"]], tables[1:]), x.dtype)
     b_down = (arrays["b_down"], ids) if "b_down" in arrays else None
     return {
@@ -92,9 +96,8 @@ def backward(arrays: Arrays, params: ExpertsParams) -> Arrays:
     def outer(m: int, n: int, dtype: Any = dtype, **how: Any) -> Outer:
         return Outer.of((rows, m, n), held, held, dtype, gathers=True, **how)
 
-    to_hidden = Transposed.of(RowProblem(rows, n, h, held, held, backwards, gathers=True))
-    summing = Weights.SUMMED if parts == 2 else Weights.ONE
-    to_x = Transposed.of(RowProblem(rows, h, width, held, held, backwards, summing))
+    to_hidden = Gathered.choose(rows, held, n, backwards)
+    to_x = _sorted_product((rows, 2 * n), inward[0], backwards)
     outers = {
         "w_down": outer(h, n, transposes=backwards),
         "w_gate": outer(h, width, parts=parts, transposes=layout.transposed),
@@ -107,12 +110,12 @@ def backward(arrays: Arrays, params: ExpertsParams) -> Arrays:
     order, made = sort_with_kernel(ids, held, [*requests.values()])
     tables = dict(zip(requests, made, strict=True))
 
-    dy = Gathered(arrays["y"], order.choices)
+    dy = Rows(arrays["y"], order.choices)
     (hidden, d_pair, d_weights), _ = _with_program(params.program, 3, "hidden_gradient", _hidden)(
-        (dy, [arrays["w_down"]], [tables["hidden"]]),
+        (dy, [arrays["w_down"]], tables["hidden"]),
         [arrays[name] for name in (*KEPT, "weights")],
         how=to_hidden,
-        is_interleaved=layout.fusion == "interleaved",
+        layout=layout,
     )
     d_pair = d_pair.reshape(rows, parts, width)
     dx = ragged.run(to_x, (d_pair, inward, [tables["x"]]), dtype)
@@ -128,7 +131,7 @@ def backward(arrays: Arrays, params: ExpertsParams) -> Arrays:
         return {x: y.reshape(arrays[x].shape) for x, y in zip(names, values, strict=False)}
 
     (found["w_down"],) = gradients("w_down", dy, hidden)
-    found |= as_stored(["w_gate", "w_up"], gradients("w_gate", Gathered(x, order.choices), d_pair))
+    found |= as_stored(["w_gate", "w_up"], gradients("w_gate", Rows(x, order.choices), d_pair))
     if "b_gate" in arrays:
         sums = gradients("b_gate", jnp.ones_like(x, shape=(rows, PIECE_COLUMNS)), d_pair)
         found |= as_stored(["b_gate", "b_up"], [y[:, 0] for y in sums])
@@ -149,40 +152,34 @@ def _with_program(program: Program, inputs: int, name: str, describe: Callable[.
     return kernel_after(header + function, file, f"jax_ext_experts_{name}", describe)
 
 
-def _up(operands: Operands[Buffer], biases: list[Any], *, how: Transposed, keeps: bool) -> Launch:
-    gathered: Any = operands[0]
-    shape, dtype = (how.problem.rows, how.columns), gathered.data.dtype
+def _up(
+    operands: Operands[Buffer], biases: list[Any], *, how: Gathered, layout: Layout, keeps: bool
+) -> Launch:
+    shape, dtype, stride = (how.strips.rows, how.columns), operands[0].data.dtype, how.columns
     hidden, *kept = [Buffer(shape, dtype) for _ in range(3 if keeps else 1)]
-    stride = how.columns
     if len(biases) == 1:
-        apart = PIECE_COLUMNS if how.problem.weights == Weights.INTERLEAVED else how.columns
+        apart = PIECE_COLUMNS if layout.fusion == "interleaved" else how.columns
         biases, stride = [biases[0], biases[0].offset(apart)], 2 * how.columns
-    activation = {
+    fields = {
         "hidden": hidden,
         **dict(zip(["kept_gate", "kept_up"], kept or [None] * 2, strict=True)),
         **dict(zip(["gate_bias", "up_bias"], biases or [None] * 2, strict=True)),
-        "slot_of_row": gathered.indices,
         "columns": how.columns,
         "bias_stride": stride,
     }
-    return how.launch(operands, [activation], [hidden, *kept], KEEPS=keeps, HAS_BIASES=bool(biases))
+    return how.launch(operands, [fields], [hidden, *kept], KEEPS=keeps, HAS_BIASES=bool(biases))
 
 
 def _hidden(
-    operands: Operands[Buffer], saved: Sequence[Buffer], *, how: Transposed, is_interleaved: bool
+    operands: Operands[Buffer], saved: Sequence[Buffer], *, how: Gathered, layout: Layout
 ) -> Launch:
-    gathered: Any = operands[0]
-    rows, dtype, partials = how.problem.rows, gathered.data.dtype, 2 * how.problem.blocks_across
+    rows, dtype = how.strips.rows, operands[0].data.dtype
     results = {
         "weighted_hidden": Buffer((rows, how.columns), dtype),
         "d_pair": Buffer((rows, 2 * how.columns), dtype),
-        "d_weights": Buffer((rows, partials), _FLOAT32),
+        "d_weights": Buffer((rows, how.partials), _FLOAT32),
     }
-    fields = {
-        **dict(zip([*KEPT, "weights"], saved, strict=True)),
-        **results,
-        "slot_of_row": gathered.indices,
-        "columns": how.columns,
-        "partials": partials,
-    }
-    return how.launch(operands, [fields], [*results.values()], INTERLEAVED=is_interleaved)
+    fields = dict(zip([*KEPT, "weights"], saved, strict=True)) | results
+    sides = {"columns": how.columns, "partials": how.partials}
+    is_interleaved = layout.fusion == "interleaved"
+    return how.launch(operands, [fields | sides], [*results.values()], INTERLEAVED=is_interleaved)

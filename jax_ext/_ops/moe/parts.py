@@ -17,12 +17,15 @@ from jax_ext._dispatch.primitives import Results
 from jax_ext._dispatch.residuals import named
 from jax_ext._gemm.epilogue.function import PIECE_COLUMNS
 from jax_ext._gemm.group_table import make_table
-from jax_ext._gemm.launch import Gathered, why_no_gemm, with_aligned_rows
-from jax_ext._gemm.transposed import RowProblem, Transposed
+from jax_ext._gemm.gathered import Gathered, Operands, Rows
+from jax_ext._gemm.launch import aligned, matrix, why_no_gemm, with_aligned_rows
+from jax_ext._compiler.headers import KERNELS
+from jax_ext._kernel.buffer import Buffer
+from jax_ext._kernel.decorator import kernel
+from jax_ext._kernel.launch import Launch
 from jax_ext._ops.moe import arguments, sorting
 from jax_ext._ops.moe.rules import refuse_derivative
 from jax_ext._ops.moe.sorting import Permutation
-from jax_ext._ops.ragged_dot import launch as ragged
 from jax_ext._ops.ragged_dot.reference import RaggedDotParams, ragged_with_lax, results
 from jax_ext._ops.ragged_dot.rules import bind_ragged_dot
 from jax_ext._ops.ragged_dot.weight_gradient import Outer
@@ -154,13 +157,21 @@ def _gathered_with_lax(*operands: jax.Array, params: RaggedDotParams) -> Results
 
 def _gathered_with_kernel(*operands: jax.Array, params: RaggedDotParams) -> Results:
     x, b, choices, sizes = operands
-    rows, held = Gathered(with_aligned_rows(_as_matrix(x)), choices), params.held
+    rows, held = Rows(with_aligned_rows(_as_matrix(x)), choices), params.held
     count, k, n = choices.size, x.shape[-1], b.shape[-1]
     if params.contract_rows:
         outer = Outer.of((count, k, n), held, held, params.dtype, gathers=True)
         return outer.run(rows, with_aligned_rows(b), make_table([sizes], request=outer.table))
-    how = Transposed.of(RowProblem(count, n, k, held, held, gathers=True))
-    return [ragged.run(how, (rows, [with_aligned_rows(b)], how.strips.tables([sizes])), x.dtype)]
+    how = Gathered.choose(count, held, n, transpose_weights=False)
+    padded, _ = _launch((rows, [with_aligned_rows(b)], *how.strips.tables([sizes])), how=how)
+    return [padded[:, :n]]
+
+
+@kernel(KERNELS / "moe/gathered_dot.cu", name="jax_ext_gathered_dot")
+def _launch(operands: Operands[Buffer], *, how: Gathered) -> Launch:
+    dtype = operands[0].data.dtype
+    out = Buffer((how.strips.rows, aligned(how.columns, dtype)), dtype)
+    return how.launch(operands, [matrix(out)], out)
 
 
 def _unsort_with_kernel(y: jax.Array, *rest: jax.Array) -> Results:

@@ -8,7 +8,8 @@ import jax
 from jax_ext._base.devices import multiprocessor_count
 from jax_ext._base.numerics import DType, ceil_div
 from jax_ext._compiler.headers import KERNELS
-from jax_ext._gemm import dense
+from jax_ext._gemm import dense, gathered
+from jax_ext._gemm.gathered import Rows
 from jax_ext._gemm import launch as gemm
 from jax_ext._gemm.config import PANEL, Problem, Tiling
 from jax_ext._gemm.group_table import TableRequest, make_table, span_count
@@ -69,7 +70,7 @@ class Outer(NamedTuple):
         return TableRequest(self.rows, self.held, tiles_across, long_rows=long_rows)
 
     def run(
-        self, a: jax.Array | gemm.Gathered[jax.Array], b: jax.Array, table: jax.Array
+        self, a: jax.Array | Rows[jax.Array], b: jax.Array, table: jax.Array
     ) -> list[jax.Array]:
         """The operands' rows start on 16 bytes."""
         padded, _ = _launch(a, b, table, how=self)
@@ -93,7 +94,7 @@ def contract_rows(
 
 
 @kernel(KERNELS / "ragged_dot/weight_gradient.cu", name="jax_ext_ragged_outer")
-def _launch(a: Buffer | gemm.Gathered[Buffer], b: Buffer, table: Buffer, *, how: Outer) -> Launch:
+def _launch(a: Buffer | Rows[Buffer], b: Buffer, table: Buffer, *, how: Outer) -> Launch:
     problem, tiling, dtype = how.problem, how.tiling, how.dtype
     shape: Sequence[int] = (how.held, problem.m, gemm.aligned(problem.n, dtype))
     if how.transposes:
@@ -102,8 +103,8 @@ def _launch(a: Buffer | gemm.Gathered[Buffer], b: Buffer, table: Buffer, *, how:
     load_a, load_b = tiling.loads(problem)
     raster_rows = tiling.raster_rows(problem, multiprocessor_count())
     product = {
-        "a": gemm.rows_of(a, load_a.box_rows),
-        "b": gemm.rows_of(b, load_b.box_rows),
+        "a": gathered.fields(a) if isinstance(a, Rows) else gemm.rows_map(a, load_a.box_rows),
+        "b": gemm.rows_map(b, load_b.box_rows),
         "table": table,
         "tiles": dense.tiles(problem, tiling, raster_rows),
         "spans": span_count(table),
@@ -115,7 +116,7 @@ def _launch(a: Buffer | gemm.Gathered[Buffer], b: Buffer, table: Buffer, *, how:
     }
     return gemm.launch(
         tiling,
-        dense.reading(b.dtype, problem)._replace(gathers=isinstance(a, gemm.Gathered)),
+        dense.reading(b.dtype, problem)._replace(gathers=isinstance(a, Rows)),
         min(tiling.tile_count(problem), tiling.resident_clusters(multiprocessor_count())),
         [product, results],
         (outs, table),

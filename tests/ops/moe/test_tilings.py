@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import re
 
 import jax
 import numpy as np
@@ -10,28 +11,25 @@ from support.arrays import assert_equal, whole_numbers
 from support.kernels import disassemble, lower_for_gpu
 
 from jax_ext import moe
-from jax_ext._gemm import transposed
-from jax_ext._gemm.config import Problem
+from jax_ext._gemm import gathered
+from jax_ext._gemm.config import Problem, Tiling
 from jax_ext._gemm.group_table import make_table
-from jax_ext._gemm.launch import Gathered
 from jax_ext._gemm.search import whole_tilings
-from jax_ext._gemm.transposed import RowTiling
 from jax_ext._kernel import lowering
 from jax_ext._ops.ragged_dot.weight_gradient import GATHERING_TILES, Outer
 from jax_ext._testing.cases.ragged_dot import grouped_outer
 from ops.moe.layers import Size, assert_near, expected, ours, run, seeded, stored, with_gradients
 from ops.ragged_dot.test_tilings import assert_pipelined, name
 
-ROW_TILINGS = [RowTiling(64, 1), RowTiling(128, 1), RowTiling(256, 1), RowTiling(256, 1, 2)]
+ROW_TILINGS = [Tiling(128, n, blocks) for n in (128, 256) for blocks in (1, 2)]
 OUTER_TILINGS = list(whole_tilings(Problem(4096, 4096, 4096), *GATHERING_TILES))
 
 
 @pytest.fixture
 def gathering_with(monkeypatch):
-    choose = transposed.choose_row_tiling
     jax.clear_caches()
     yield lambda tiling: monkeypatch.setattr(
-        transposed, "choose_row_tiling", lambda problem: tiling if problem.gathers else choose(problem)
+        gathered, "choose_gathered_tiling", lambda *_: tiling
     )
     jax.clear_caches()
 
@@ -57,7 +55,7 @@ def test_outer(tiling, transposes):
     order = moe.sort(np.minimum(rng.geometric(0.35, (tokens, 2)), 25) - 2, groups)
     options = {"gathers": True, "parts": 2, "transposes": transposes, "tiling": tiling}
     how = Outer.of((len(b), m, n), groups, groups, a.dtype, **options)
-    got = how.run(Gathered(a, order.choices), b, make_table([order.group_sizes], request=how.table))
+    got = how.run(gathered.Rows(a, order.choices), b, make_table([order.group_sizes], request=how.table))
     for part in range(2):
         want = grouped_outer(a[order.choices // 2], b[:, part], order.group_sizes.tolist())
         assert_equal(got[part], (want.mT if transposes else want).astype(a.dtype))
@@ -70,7 +68,7 @@ def test_the_products_neither_spill_nor_serialise(plans, is_gpt_oss):
     arrays = stored(arrays, "interleaved" if is_gpt_oss else "separate")
     jax.clear_caches()
     lower_for_gpu(functools.partial(with_gradients, ours, **options), arrays, ids, dy)
-    gathering = [x for x in plans if "GEMM_GATHERS = true" in x.prelude]
+    gathering = [x for x in plans if re.search("GEMM_GATHERS (1|true)", x.prelude)]
     assert len(gathering) == 4 + is_gpt_oss
     for plan in gathering:
         assert_pipelined(disassemble(lowering.build(plan).cubin))

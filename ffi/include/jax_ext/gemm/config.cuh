@@ -7,7 +7,7 @@ namespace jax_ext::gemm {
 
 // A block's tile is kTileM x kTileN. A cluster is kClusterM x kClusterN tiles, or one tile whose
 // contraction is split kSplitK ways. With kStreamK, clusters share the last tiles. A tensor map has
-// kOuter dimensions before its matrix's two. With kGathers, one operand's rows are gathered.
+// kOuter dimensions before its matrix's two. With kGathers, the rows of A are gathered.
 template <typename In_, int kTileM_, int kTileN_, int kClusterM_, int kClusterN_, int kSplitK_,
           bool kStreamK_, int kStages_, int kSharedBytes_, int kOuter_, bool kPlainStack_,
           bool kKMajorA, bool kKMajorB, bool kReadOnceA, bool kReadOnceB, bool kGathers_>

@@ -2,8 +2,8 @@
 // host's side.
 //
 // It computes the result's transpose. The rows then lie along wgmma's N, which can vary, where its
-// M is always 64. So a tile costs only what its rows need. A is the weights, and B the rows. A
-// cluster's blocks share the rows, or if those are gathered the weights.
+// M is always 64. So a tile costs only what its rows need. A is the weights, and B the rows, which
+// a cluster's blocks share.
 #pragma once
 
 #include "jax_ext/gemm/as_constant.cuh"
@@ -11,26 +11,23 @@
 
 namespace jax_ext::gemm {
 
-// `Weights` in jax_ext/_gemm/transposed.py explains them.
-enum class Weights { kOne, kPair, kInterleaved, kSummed };
-
 // A tile has from kLeastGranules to kMostGranules of kGranule rows, and a copy has kBoxRows.
-template <typename Base, bool kGrouped_, int kWeights_, int kGranule_, int kLeastGranules_,
+template <typename Base, bool kGrouped_, bool kPaired_, bool kSums_, int kGranule_, int kLeastGranules_,
           int kMostGranules_, int kBoxRows_>
 struct TransposedConfig : Base {
   static constexpr bool kGrouped = kGrouped_;
-  static constexpr Weights kWeights = Weights(kWeights_);
-  static constexpr bool kInterleaves = kWeights == Weights::kInterleaved;
-  // Of each product. With a pair, the two warpgroups have the same ones.
-  static constexpr int kTileColumns = kWeights == Weights::kPair || kInterleaves ? kPanel : 2 * kPanel;
+  // The two warpgroups then have the same columns of two products, and else different ones of one.
+  static constexpr bool kPaired = kPaired_;
+  // The result is the sum of two products, each of half the steps. Their rows are a stack of two.
+  static constexpr bool kSums = kSums_;
+  static constexpr int kTileColumns = kPaired ? kPanel : 2 * kPanel;
   static constexpr int kGranule = kGranule_, kBoxRows = kBoxRows_;
   static constexpr int kLeastGranules = kLeastGranules_, kMostGranules = kMostGranules_;
-  static_assert(Base::kTileM == 2 * kPanel && Base::kClusterBlocks <= 2);
-  static_assert(Base::kGathers || Base::kClusterN == 1);
+  static_assert(Base::kTileM == 2 * kPanel && Base::kClusterM <= 2 && Base::kClusterN == 1);
 };
 
 #define JAX_EXT_TRANSPOSED_GEMM_CONFIG                                                            \
-  ::jax_ext::gemm::TransposedConfig<JAX_EXT_GEMM_CONFIG, GEMM_GROUPED, GEMM_WEIGHTS, GEMM_GRANULE, \
+  ::jax_ext::gemm::TransposedConfig<JAX_EXT_GEMM_CONFIG, GEMM_GROUPED, GEMM_PAIRED, GEMM_SUMS, GEMM_GRANULE, \
                                     GEMM_LEAST_GRANULES, GEMM_MOST_GRANULES, GEMM_BOX_ROWS>
 
 struct StripWork : Work {
@@ -42,22 +39,19 @@ template <typename Config>
 struct Transposed {
   __device__ __forceinline__ StripWork work(RowSpan span) const {
     constexpr int kBlocks = Config::kClusterM;
-    const int across = span.tile * kBlocks + (kBlocks > 1 ? cluster_rank() : 0);
     // TMA is several times slower outside an array, so a tile at the edge moves inwards.
-    const int left = across * Config::kTileColumns, column = min(left, last_column);
-    // Blocks that have the same columns take half of the rows each, or else write the same bits.
-    const bool is_shared = Config::kClusterN > 1 || (kBlocks > 1 && span.tile == lone_tile);
-    const bool is_halved = is_shared && span.rows > Config::kGranule;
-    const RowSpan mine = is_halved ? PartOf(span, Config::kGranule, 2, cluster_rank()) : span;
-    Work work{span.group, mine.first_row, column, mine.rows, columns - column,
-              span.group == kNoGroup ? 0 : steps};
-    if constexpr (!Config::kGathers) return {work, span.first_row, span.rows};
-    work.repeated_columns = left - column, work.tiles_to_its_left = across;
-    return {work, mine.first_row, mine.rows};
+    const int column =
+        min((span.tile * kBlocks + cluster_rank()) * Config::kTileColumns, last_column);
+    // A lone tile's blocks both load all its rows, and take half each.
+    const bool is_halved = kBlocks > 1 && span.tile == lone_tile && span.rows > Config::kGranule;
+    const RowSpan mine = is_halved ? PartOf(span, Config::kGranule, kBlocks, cluster_rank()) : span;
+    return {{span.group, mine.first_row, column, mine.rows, columns - column,
+             span.group == kNoGroup ? 0 : steps},
+            span.first_row,
+            span.rows};
   }
 
-  MaybeGathered<Config> x;
-  TensorMap weights, second_weights;
+  TensorMap x, weights, second_weights;  // Only two products read the last.
   GroupTable* table;                     // A dense product ignores it.
   Strips strips;
   int steps, columns, last_column;
@@ -69,23 +63,18 @@ struct TransposedMainloop {
   using Stage = typename Pipeline<Config>::Stage;
 
   __device__ __forceinline__ void prepare() const {
-    if constexpr (!Config::kGathers) tma_prefetch(product.x);
-    tma_prefetch(product.weights);
-    if constexpr (Config::kWeights != Weights::kOne) tma_prefetch(product.second_weights);
+    tma_prefetch(product.x), tma_prefetch(product.weights);
+    if constexpr (Config::kPaired || Config::kSums) tma_prefetch(product.second_weights);
   }
 
   __device__ __forceinline__ auto loader(const StripWork& work) const {
     return [=, *this](Producer<Config>& producer, int step) {
-      const int boxes = Config::kGathers ? 0 : CeilDiv(work.loaded_rows, Config::kBoxRows);
+      const int boxes = CeilDiv(work.loaded_rows, Config::kBoxRows);
       const int bytes = sizeof(Stage::a) + boxes * Config::kBoxRows * kRowBytes;
       producer.fill_step(bytes, [&](Stage& stage, Mbarrier& loaded) {
         fill(stage, loaded, work, boxes, step * kPanel);
       });
     };
-  }
-
-  __device__ __forceinline__ void gather(Gatherer<Config>& gatherer, const StripWork& work) const {
-    gatherer.load_strip(product.x, work.row, work.rows, work.steps);
   }
 
   // Each width has its own loop and accumulator: ptxas serialises widths that share either.
@@ -104,28 +93,25 @@ struct TransposedMainloop {
 
   __device__ __forceinline__ void fill(Stage& stage, Mbarrier& loaded, const StripWork& work,
                                        int boxes, int k) const {
-    const int term = Config::kWeights == Weights::kSummed && k >= product.steps * (kPanel / 2);
-    k -= term * product.steps * (kPanel / 2);
-    auto load_panel = [&](int panel) {
+    const int half = product.steps * (kPanel / 2), term = Config::kSums && k >= half;
+    const TensorMap& weights = term ? product.second_weights : product.weights;
+    k -= term * half;
+    auto load_panel = [&](void* to, const TensorMap& map, int column) {
       constexpr bool kKMajor = Config::kMajorA == Major::kK;
-      constexpr bool kIsPair = Config::kWeights == Weights::kPair;
-      const TensorMap& map = (kIsPair ? panel : term) ? product.second_weights : product.weights;
-      const int column = work.column * (1 + Config::kInterleaves) + (kIsPair ? 0 : panel * kPanel);
-      load_for<Config::kClusterN, Config::kEvictA>(3, stage.a[panel], map, loaded, work.batch,
-                                                   kKMajor ? column : k, kKMajor ? k : column);
+      tma_load<Config::kEvictA>(to, map, loaded, work.batch, kKMajor ? column : k,
+                                kKMajor ? k : column);
     };
-    if constexpr (Config::kClusterN > 1) {
-      load_panel(cluster_rank());
+    load_panel(stage.a[0], weights, work.column);
+    if constexpr (Config::kPaired) {
+      load_panel(stage.a[1], product.second_weights, work.column);
     } else {
-      load_panel(0), load_panel(1);
+      load_panel(stage.a[1], weights, work.column + kPanel);
     }
-    if constexpr (!Config::kGathers) {
-      constexpr int kBlocks = Config::kClusterM, kBoxRows = Config::kBoxRows;
+    constexpr int kBlocks = Config::kClusterM, kBoxRows = Config::kBoxRows;
 #pragma unroll 1
-      for (int box = cluster_rank(); box < boxes; box += kBlocks) {
-        load_for<kBlocks, Evict::kNormal>((1 << kBlocks) - 1, stage.b[0] + box * kBoxRows * kRowBytes,
-                                          product.x, loaded, term, work.loaded_row + box * kBoxRows, k);
-      }
+    for (int box = cluster_rank(); box < boxes; box += kBlocks) {
+      load_for<kBlocks, Evict::kNormal>((1 << kBlocks) - 1, stage.b[0] + box * kBoxRows * kRowBytes,
+                                        product.x, loaded, term, work.loaded_row + box * kBoxRows, k);
     }
   }
 

@@ -17,6 +17,24 @@ __device__ __forceinline__ uint4 staged_piece(const void* rows, int row, int pie
   return *reinterpret_cast<const uint4*>(static_cast<const char*>(rows) + swizzled(row, piece));
 }
 
+// Two chunks, so that one is filled while the other is read.
+struct alignas(1024) WarpStaging {
+  unsigned char chunks[2][kWarpRows][128];
+};
+
+// A warp writes its rows of `kBytes`, from its threads' words of a 16-bit tile.
+template <int kBytes>
+__device__ __forceinline__ void stage_halves(const uint32_t* words, uint32_t rows) {
+  const int lane = threadIdx.x % 32;
+#pragma unroll
+  for (int i = 0; i < kBytes / 32; ++i, words += 4) {
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
+                     rows + swizzled<kBytes>(lane % 16, 2 * i + lane / 16)),
+                 "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
+                 : "memory");
+  }
+}
+
 template <typename Out>
 __device__ __forceinline__ uint32_t round_pair(float low, float high) {
   uint32_t pair;

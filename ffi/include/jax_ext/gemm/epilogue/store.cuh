@@ -7,11 +7,6 @@
 
 namespace jax_ext::gemm {
 
-// Two chunks, so that one is filled while TMA reads the other.
-struct alignas(1024) WarpStaging {
-  unsigned char chunks[2][kWarpRows][128];
-};
-
 template <typename Config, typename Out>
 class ChunkedStore : public EpilogueDefaults {
  public:
@@ -51,24 +46,16 @@ class ChunkedStore : public EpilogueDefaults {
 
  private:
   static __device__ __forceinline__ void stage(const uint32_t* words, uint32_t base) {
+    if constexpr (sizeof(Out) == 2) return stage_halves<kChunkBytes>(words, base);
     const int lane = threadIdx.x % 32;
 #pragma unroll
-    for (int i = 0; i < kChunkBytes / 32; ++i) {
-      const uint32_t* four = words + 4 * i;
-      if constexpr (sizeof(Out) == 2) {
-        asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
-                         base + swizzled<kChunkBytes>(lane % 16, 2 * i + lane / 16)),
-                     "r"(four[0]), "r"(four[1]), "r"(four[2]), "r"(four[3])
-                     : "memory");
-      } else {
-        const uint32_t upper =
-            base + swizzled<kChunkBytes>(lane / 4, 2 * i + lane % 4 / 2) + lane % 2 * 8;
-        asm volatile(
-            "st.shared.v2.b32 [%0], {%1, %2};\n"
-            "st.shared.v2.b32 [%0 + %5], {%3, %4};" ::"r"(upper),
-            "r"(four[0]), "r"(four[1]), "r"(four[2]), "r"(four[3]), "n"(8 * kChunkBytes)
-            : "memory");
-      }
+    for (int i = 0; i < kChunkBytes / 32; ++i, words += 4) {
+      const uint32_t upper = base + swizzled<kChunkBytes>(lane / 4, 2 * i + lane % 4 / 2) + lane % 2 * 8;
+      asm volatile(
+          "st.shared.v2.b32 [%0], {%1, %2};\n"
+          "st.shared.v2.b32 [%0 + %5], {%3, %4};" ::"r"(upper),
+          "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]), "n"(8 * kChunkBytes)
+          : "memory");
     }
   }
 

@@ -14,20 +14,6 @@ struct alignas(1024) TransposedStaging {
   unsigned char chunks[2][2][kPanelBytes];
 };
 
-// Writes a warp's 16 columns of a chunk, from a thread's 16 words of a 16-bit tile.
-__device__ __forceinline__ void stage_transposed(const uint32_t* words, void* chunk, int warp) {
-  const int lane = threadIdx.x % 32;
-  const uint32_t first =
-      shared_address(chunk) + swizzled(lane / 16 * 8 + lane % 8, warp % 4 * 2 + lane / 8 % 2);
-#pragma unroll
-  for (int i = 0; i < 4; ++i, words += 4) {
-    asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
-                     first + i * 16 * kRowBytes),
-                 "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
-                 : "memory");
-  }
-}
-
 // A warp's part of a 16-bit tile, which waits in registers until its chunks are staged.
 template <typename Config, typename Out>
 class HeldTile : public EpilogueDefaults {
@@ -49,14 +35,24 @@ class HeldTile : public EpilogueDefaults {
   static constexpr int kChunks = Config::kTileN / kPanel;
 
   __device__ __forceinline__ void stage(int chunk) {
+    const int lane = threadIdx.x % 32;
     turn_ ^= 1;
+    const uint32_t first = shared_address(staged(warp_ / 4)) +
+                           swizzled(lane / 16 * 8 + lane % 8, warp_ % 4 * 2 + lane / 8 % 2);
     as_constant<0, kChunks - 1>(chunk, [&](auto known) JAX_EXT_INLINE {
-      stage_transposed(held_.words + 16 * known.value, staged(warp_ / 4), warp_);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const uint32_t* four = held_.words + 16 * known.value + 4 * i;
+        asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
+                         first + i * 16 * kRowBytes),
+                     "r"(four[0]), "r"(four[1]), "r"(four[2]), "r"(four[3])
+                     : "memory");
+      }
     });
   }
 
   // The latest chunk of a warpgroup.
-  __device__ __forceinline__ unsigned char* staged(int warpgroup) const {
+  __device__ __forceinline__ const unsigned char* staged(int warpgroup) const {
     return staging_->chunks[turn_][warpgroup];
   }
 
@@ -133,11 +129,10 @@ class TransposedStore : public HeldTile<Config, Out> {
     }
     __syncwarp();
   }
-
 };
 
 // Calls `function(first, second, operands)` on the pieces of a pair of products, rounded to the
-// operands' type. The operands are what its `load(first)` gave a step earlier.
+// operands' type. Each warpgroup holds one product.
 //
 // A chunk takes three steps: staging, and combining each half. The warpgroups take turns on the
 // tensor cores, which would idle if they coincided in one step, or if that outlasted a turn.
@@ -161,29 +156,23 @@ class PairedPieces : public HeldTile<Config, typename Config::In> {
   __device__ __forceinline__ void step(int step) {
     const int chunk = step / 3, half = step % 3 - 1;
     if (chunk * kPanel >= this->work_.rows) return;
-    const int across = threadIdx.x % 8;
-    auto in_chunk = [](int half) { return half * 32 + threadIdx.x / 8; };
-    auto piece = [&](int half) {
-      return piece_at(this->work_, chunk * kPanel + in_chunk(half), across * kPieceColumns);
-    };
     if (half < 0) {
       this->stage(chunk);
       __syncwarp();
       if (threadIdx.x % 32 == 0) both_staged_->arrive();
-    } else {
-      both_staged_->wait(this->turn_);
-      auto read = [&](int which) {
-        const int at = Config::kInterleaves ? 2 * across + which : 8 * which + across;
-        const uint4 words = staged_piece(this->staged(at / 8), in_chunk(half), at % 8);
-        return widened(reinterpret_cast<const Eight<typename Config::In>&>(words));
-      };
-      Piece first = piece(half), second = first;
-      first.values = read(0), second.values = read(1);
-      if constexpr (Config::kInterleaves) deinterleave(first.values, second.values);
-      function_(first, second, operands_);
-      __syncwarp();
+      return;
     }
-    operands_ = function_.load(piece(half + 1));
+    both_staged_->wait(this->turn_);
+    const int in_chunk = half * 32 + threadIdx.x / 8, across = threadIdx.x % 8;
+    auto read = [&](int warpgroup) {
+      Piece piece = piece_at(this->work_, chunk * kPanel + in_chunk, across * kPieceColumns);
+      const uint4 words = staged_piece(this->staged(warpgroup), in_chunk, across);
+      piece.values = widened(reinterpret_cast<const Eight<typename Config::In>&>(words));
+      return piece;
+    };
+    const Piece first = read(0);
+    function_(first, read(1), function_.load(first));
+    __syncwarp();
   }
 
   __device__ __forceinline__ void flush() {
@@ -198,7 +187,6 @@ class PairedPieces : public HeldTile<Config, typename Config::In> {
  private:
   const Function& function_;
   Mbarrier* both_staged_;
-  decltype(static_cast<Function*>(nullptr)->load(Piece{})) operands_{};
 };
 
 }  // namespace jax_ext::gemm

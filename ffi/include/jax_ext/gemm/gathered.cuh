@@ -1,0 +1,101 @@
+// Gathered rows times their group's weights, or two sets of weights. jax_ext/_gemm/gathered.py is
+// the host's side.
+//
+// A gathered byte takes three times as much of the shared memory's time as one from TMA. So the
+// rows are the tile's short side, and a cluster's blocks share the weights.
+#pragma once
+
+#include "jax_ext/gemm/dense.cuh"
+#include "jax_ext/gemm/scheduler/posted.cuh"
+
+namespace jax_ext::gemm {
+
+// With two products, the tile's panels take turns between them, or if `kInterleaves` its columns.
+template <typename Base, int kProducts_, bool kInterleaves_>
+struct GatheredConfig : Base {
+  static constexpr int kProducts = kProducts_, kTileColumns = Base::kTileN / kProducts;
+  static constexpr bool kInterleaves = kInterleaves_;
+  static_assert(Base::kTileM == 2 * kPanel && Base::kTileN % (2 * kPanel) == 0);
+  static_assert(Base::kGathers && Base::kClusterM <= 2 && Base::kClusterN == 1);
+};
+
+#define JAX_EXT_GATHERED_GEMM_CONFIG \
+  ::jax_ext::gemm::GatheredConfig<JAX_EXT_GEMM_CONFIG, GEMM_PRODUCTS, GEMM_INTERLEAVES>
+
+// Take it as a `const __grid_constant__` parameter.
+template <typename Config>
+struct Gathered {
+  // A cluster's second block may have no rows.
+  __device__ __forceinline__ Work work(RowSpan span) const {
+    const RowSpan mine = Config::kClusterM > 1 ? PartOf(span, kPanel, 2, cluster_rank()) : span;
+    // TMA is several times slower outside an array, so a tile at the edge moves inwards.
+    const int left = span.tile * Config::kTileColumns, column = min(left, last_column);
+    return {.batch = span.group,
+            .row = mine.rows > 0 ? mine.first_row : span.first_row,
+            .column = column,
+            .rows = mine.rows,
+            .columns = columns - column,
+            .steps = span.group == kNoGroup ? 0 : steps,
+            .repeated_columns = left - column,
+            .tiles_to_its_left = span.tile};
+  }
+
+  GatheredRows x;
+  TensorMap weights[Config::kProducts];
+  GroupTable* table;
+  Strips strips;
+  int steps, columns, last_column;
+};
+
+template <typename Config>
+struct GatheredMainloop {
+  using Stage = typename Pipeline<Config>::Stage;
+
+  __device__ __forceinline__ void prepare() const {
+    for (const TensorMap& map : product.weights) tma_prefetch(map);
+  }
+
+  __device__ __forceinline__ auto loader(const Work& work) const {
+    return [=, *this](Producer<Config>& producer, int step) {
+      producer.fill_step(sizeof(Stage::b), [&](Stage& stage, Mbarrier& loaded) {
+        constexpr int kBlocks = Config::kClusterM, kOwn = Config::kTileN / kPanel / kBlocks;
+        constexpr int kArrays = Config::kInterleaves ? 1 : Config::kProducts;
+        constexpr bool kKMajor = Config::kMajorB == Major::kK;
+#pragma unroll
+        for (int i = 0; i < kOwn; ++i) {
+          const int panel = i + (kBlocks > 1 ? cluster_rank() * kOwn : 0), k = step * kPanel;
+          const int column = work.column * (1 + Config::kInterleaves) + panel / kArrays * kPanel;
+          load_for<kBlocks, Config::kEvictB>((1 << kBlocks) - 1, stage.b[panel],
+                                             product.weights[panel % kArrays], loaded, work.batch,
+                                             kKMajor ? column : k, kKMajor ? k : column);
+        }
+      });
+    };
+  }
+
+  __device__ __forceinline__ void gather(Gatherer<Config>& gatherer, const Work& work) const {
+    gatherer.load_rows(product.x, work.row, work.rows, work.steps);
+  }
+
+  // A warpgroup without rows only passes the stages on, and leaves the tensor cores to the other.
+  __device__ __forceinline__ void multiply(Consumer<Config>& consumer, const Work& work,
+                                           auto interleaved, auto use) const {
+    if (consumer.warpgroup() * kPanel < work.rows) {
+      WholeTiles<Config>().multiply(consumer, work, interleaved, use);
+    } else {
+      Accumulator<8> none{};
+      consumer.multiply(none, work.steps, [](int, int) {}, interleaved);
+      use(none);
+    }
+  }
+
+  const Gathered<Config>& product;
+};
+
+template <typename Config, typename Epilogue>
+__device__ __forceinline__ void run(const Gathered<Config>& product, Epilogue epilogue) {
+  const auto tiles = product.strips.template tiles<true>(product.table);
+  run<Config>(posted<Config, true>(tiles, product), GatheredMainloop<Config>{product}, epilogue);
+}
+
+}  // namespace jax_ext::gemm

@@ -1,0 +1,110 @@
+"""The host's side of <jax_ext/gemm/gathered.cuh>."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import NamedTuple, Self
+
+from jax_ext._base.devices import multiprocessor_count
+from jax_ext._base.numerics import ceil_div
+from jax_ext._gemm import launch as gemm
+from jax_ext._gemm.config import PANEL, Tiling
+from jax_ext._gemm.strips import Strips
+from jax_ext._kernel.buffer import Buffer
+from jax_ext._kernel.launch import Builtin
+
+
+class Rows[T](NamedTuple):
+    """An operand whose row i is row `indices[i] // k` of `data`. There are k indices a row."""
+
+    data: T
+    indices: T
+
+
+# The rows, the weights and the table. A pair of products has two arrays of weights; or one whose
+# N is (2, N); or one whose 2 * N columns take turns.
+type Operands[T] = tuple[Rows[T], Sequence[T], T]
+
+TILE_ROWS = 2 * PANEL
+# A step of each width takes the shared memory so many cycles, which sets its pace.
+_STEP_CYCLES = {256: 1270, 128: 880}
+# Blocks that share the weights waste twice the rows at a group's end.
+_LEAST_SHARING_ROWS = 512
+
+
+def choose_gathered_tiling(rows: int, groups: int, columns: int) -> Tiling:
+    """`columns` are those of all products."""
+    strips = min(rows, rows // TILE_ROWS + groups)
+
+    def cycles(width: int) -> float:
+        return max(strips * ceil_div(columns, width), multiprocessor_count()) * _STEP_CYCLES[width]
+
+    cluster = 2 if rows >= _LEAST_SHARING_ROWS * groups else 1
+    return Tiling(TILE_ROWS, min(_STEP_CYCLES, key=cycles), cluster)
+
+
+class Gathered(NamedTuple):
+    """A launch of the gathering main loop, with any epilogue."""
+
+    columns: int  # Of one product.
+    products: int
+    transpose_weights: bool
+    strips: Strips
+    tiling: Tiling
+
+    @classmethod
+    def choose(
+        cls, rows: int, groups: int, columns: int, transpose_weights: bool, products: int = 1
+    ) -> Self:
+        tiling = choose_gathered_tiling(rows, groups, products * columns)
+        strips = Strips(
+            rows,
+            groups,
+            groups,
+            tiling.m * tiling.cluster_m,
+            PANEL * tiling.cluster_m,
+            tiles_across=ceil_div(products * columns, tiling.n),
+            resident_clusters=tiling.resident_clusters(multiprocessor_count()),
+        )
+        return cls(columns, products, transpose_weights, strips, tiling)
+
+    @property
+    def partials(self) -> int:
+        """Of a row, as a kernel's `Piece` counts them."""
+        return self.strips.tiles_across * self.tiling.n // self.products // PANEL
+
+    def launch(
+        self, operands: Operands[Buffer], args: Sequence[object], outputs: object, **constants: object
+    ) -> Builtin:
+        """The kernel takes a `Gathered`, and then `args`. It also returns the table."""
+        x, weights, table = operands
+        if weights[0].ndim == 4:
+            maps = gemm.half_maps(weights[0], self.transpose_weights)
+        else:
+            maps = [gemm.operand_map(w, PANEL) for w in weights]
+        product = {
+            "x": fields(x),
+            "weights": (maps * 2)[: self.products],
+            **self.strips.fields([table]),
+            "steps": ceil_div(x.data.shape[1], PANEL),
+            "columns": self.columns,
+            "last_column": gemm.last_corner(self.columns, self.tiling.n // self.products),
+        }
+        k_major, read_once = (True, self.transpose_weights), (False, self.strips.streams_weights)
+        launch = gemm.launch(
+            self.tiling,
+            gemm.Reading(x.data.dtype, k_major, read_once, gathers=True),
+            self.strips.clusters,
+            [product, *args],
+            (outputs, table),
+            GEMM_PRODUCTS=self.products,
+            GEMM_INTERLEAVES=len(maps) < self.products,
+            **constants,
+        )
+        return dataclasses.replace(launch, method=f"gathered {launch.method}")
+
+
+def fields(x: Rows[Buffer]) -> dict[str, object]:
+    """A kernel's `GatheredRows`."""
+    rows, columns = x.data.shape
+    sizes = {"last_row": rows - 1, "row_bytes": columns * x.data.dtype.itemsize}
+    return {**x._asdict(), "repeats": gemm.divisor(x.indices.size // rows), **sizes}
