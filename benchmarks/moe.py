@@ -52,7 +52,9 @@ def seeded(shape: Shape) -> tuple[Layer, jax.Array]:
         return jnp.from_dlpack(x)
 
     torch.manual_seed(0)
-    x, *weights = (normal(*y.shape, fan_in=y.shape[-2] if at else 1) for at, y in enumerate(types(shape)))
+    x, *weights = (
+        normal(*y.shape, fan_in=y.shape[-2] if at else 1) for at, y in enumerate(types(shape))
+    )
     return Layer(x, *weights), normal(*x.shape)
 
 
@@ -171,9 +173,16 @@ def main() -> None:
     jobs = [(which, SHAPES[name]) for name in chosen if name in SHAPES for which in PASSES]
     jobs += [("forward", FIRST._replace(tokens=n)) for n in DECODED_TOKENS if "decoding" in chosen]
     with ThreadPoolExecutor() as pool:
-        list(pool.map(lambda job: compiled(*job), [(f, *x) for f in JAX_LAYERS.values() for x in jobs]))
+        list(
+            pool.map(
+                lambda job: compiled(*job), [(f, *x) for f in JAX_LAYERS.values() for x in jobs]
+            )
+        )
     for name in chosen:
-        compare(name, SHAPES[name]) if name in SHAPES else {"decoding": decoding, "scaling": scaling}[name]()
+        compare(name, SHAPES[name]) if name in SHAPES else {
+            "decoding": decoding,
+            "scaling": scaling,
+        }[name]()
 
 
 if __name__ == "__main__":

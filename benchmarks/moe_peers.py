@@ -61,7 +61,9 @@ def sonic(layer: Layer, dy: jax.Array, k: int) -> dict[str, Call]:
     """Its passes, on copies in its own layout. Their first calls tune it."""
     from sonicmoe import moe_TC_softmax_topk_layer
 
-    x, router, gate, up, down, cotangent = map(torch.from_dlpack, jax.block_until_ready((*layer, dy)))
+    x, router, gate, up, down, cotangent = map(
+        torch.from_dlpack, jax.block_until_ready((*layer, dy))
+    )
     fused = torch.stack([gate.mT, up.mT], 2).flatten(1, 2)
     leaves = [y.contiguous().detach().requires_grad_() for y in (x, router.T, fused, down.mT)]
 

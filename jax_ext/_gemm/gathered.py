@@ -27,8 +27,7 @@ type Operands[T] = tuple[Rows[T], Sequence[T], T]
 TILE_ROWS = 2 * PANEL
 # A step of each width takes the shared memory so many cycles, which sets its pace.
 _STEP_CYCLES = {256: 1270, 128: 880}
-# Blocks that share the weights waste twice the rows at a group's end.
-_LEAST_SHARING_ROWS = 512
+_MOST_STREAMING_ROWS = 16
 
 
 def choose_gathered_tiling(rows: int, groups: int, columns: int) -> Tiling:
@@ -38,7 +37,9 @@ def choose_gathered_tiling(rows: int, groups: int, columns: int) -> Tiling:
     def cycles(width: int) -> float:
         return max(strips * ceil_div(columns, width), multiprocessor_count()) * _STEP_CYCLES[width]
 
-    cluster = 2 if rows >= _LEAST_SHARING_ROWS * groups else 1
+    if rows <= _MOST_STREAMING_ROWS * groups:  # Memory sets the pace, and small tiles end together.
+        return Tiling(TILE_ROWS, 128)
+    cluster = 2 if rows > TILE_ROWS * groups else 1
     return Tiling(TILE_ROWS, min(_STEP_CYCLES, key=cycles), cluster)
 
 
@@ -73,7 +74,11 @@ class Gathered(NamedTuple):
         return self.strips.tiles_across * self.tiling.n // self.products // PANEL
 
     def launch(
-        self, operands: Operands[Buffer], args: Sequence[object], outputs: object, **constants: object
+        self,
+        operands: Operands[Buffer],
+        args: Sequence[object],
+        outputs: object,
+        **constants: object,
     ) -> Builtin:
         """The kernel takes a `Gathered`, and then `args`. It also returns the table."""
         x, weights, table = operands

@@ -12,7 +12,6 @@ from jax_ext._kernel.buffer import Buffer
 from jax_ext._kernel.launch import Builtin
 from jax_ext._kernel.tensor_map import TensorMap
 
-X = {"X_FENCE": 0, "X_AHEAD": 3, "X_GAP": 4}
 WARP_ROWS = 16  # Of a chunk that one warp stores.
 
 
@@ -61,7 +60,7 @@ def launch(
         block=128 * (tiling.consumers + 1),
         cluster=tiling.cluster_size,
         shared_memory=tiling.shared_bytes,
-        constants=(X if reading.gathers else {}) | constants | {f"GEMM_{name}": value for name, value in config.items()},
+        constants=constants | {f"GEMM_{name}": value for name, value in config.items()},
     )
 
 

@@ -58,7 +58,8 @@ struct Derivative : FunctionDefaults {
     piece.store(pair + (INTERLEAVED ? kPieceColumns : arrays.columns), d_up);
 
     dot = partial_sum(piece, dot);
-    if (piece.stores_partial) arrays.d_weights[int64_t{slot} * arrays.partials + piece.partial] = dot;
+    if (piece.stores_partial)
+      arrays.d_weights[int64_t{slot} * arrays.partials + piece.partial] = dot;
   }
 
   const Arrays& arrays;

@@ -33,7 +33,8 @@ extern "C" __global__ void __launch_bounds__(kThreads)
     if (bucket < kBuckets) atomicAdd(sizes + bucket, 1);
   });
   __syncthreads();
-  for (int i = threadIdx.x; i < kBuckets; i += kThreads) counts[blockIdx.x * kBuckets + i] = sizes[i];
+  for (int i = threadIdx.x; i < kBuckets; i += kThreads)
+    counts[blockIdx.x * kBuckets + i] = sizes[i];
 }
 
 struct Counters {

@@ -1,5 +1,5 @@
-// The places of each row's K largest keys, in the order of lax.top_k, and a softmax over those keys.
-// A warp takes a row.
+// The places of each row's K largest keys, in the order of lax.top_k, and a softmax over those
+// keys. A warp takes a row.
 #include <stdint.h>
 
 // A 16-bit key leaves room for its place, so that one comparison settles a tie too.
@@ -39,7 +39,8 @@ extern "C" __global__ void jax_ext_top_k(const KEY* keys, int* places, float* sh
         if (own[i] > best) best = own[i], place = 32 * i + lane;
       }
       const unsigned of_row = __reduce_max_sync(~0u, best);
-      place = kPlaceBits ? ~of_row & kPlaceBits : __reduce_min_sync(~0u, best == of_row ? place : ~0u);
+      place =
+          kPlaceBits ? ~of_row & kPlaceBits : __reduce_min_sync(~0u, best == of_row ? place : ~0u);
 #pragma unroll
       for (int i = 0; i < kOwn; ++i) {
         if (32 * i + lane == place) own[i] = 0;
@@ -50,7 +51,8 @@ extern "C" __global__ void jax_ext_top_k(const KEY* keys, int* places, float* sh
     total += terms[kept] = chosen ? expf(key_of(chosen) - largest) : 0;
     if (chosen) places[row * K + 32 * kept + lane] = chosen_place;
   }
-  for (int distance = 1; distance < 32; distance *= 2) total += __shfl_xor_sync(~0u, total, distance);
+  for (int distance = 1; distance < 32; distance *= 2)
+    total += __shfl_xor_sync(~0u, total, distance);
 #pragma unroll
   for (int kept = 0; kept < kKept; ++kept) {
     if (32 * kept + lane < K) shares[row * K + 32 * kept + lane] = terms[kept] / total;

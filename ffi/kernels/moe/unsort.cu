@@ -1,4 +1,5 @@
-// Adds up each token's K rows, in float32 and in the order of its choices. A thread takes 8 columns.
+// Adds up each token's K rows, in float32 and in the order of its choices. A thread takes 8
+// columns.
 #include "jax_ext/gemm/epilogue/piece.cuh"
 
 using namespace jax_ext::gemm;

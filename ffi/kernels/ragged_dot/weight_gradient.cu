@@ -64,10 +64,13 @@ struct RaggedContraction {
     producer.load_step(b);
   }
   __device__ __forceinline__ void gather(Gatherer<Tiling>& gatherer, const GroupWork& work) const {
-    gatherer.load_contracted(product.a, work.first_contracted, work.contracted, work.row, work.steps);
+    gatherer.load_contracted(product.a, work.first_contracted, work.contracted, work.row,
+                             work.steps);
   }
 #else
-  __device__ __forceinline__ void prepare() const { tma_prefetch(product.a), tma_prefetch(product.b); }
+  __device__ __forceinline__ void prepare() const {
+    tma_prefetch(product.a), tma_prefetch(product.b);
+  }
   __device__ __forceinline__ void load(Producer<Tiling>& producer, int row, Operand<1> b) const {
     producer.load_step(sizeof(Stage), {product.a, {}, row, b.k}, b);
   }
@@ -106,8 +109,8 @@ struct Store : TransposedStore<Tiling, OUT> {
 
   __device__ __forceinline__ void start(const GroupWork& work) {
     map_ = &results.maps[work.part], out_.data = results.matrices[work.part].data;
-    TransposedStore::start({0, work.batch * results.rows + work.column, work.row,
-                            min(work.columns, Tiling::kTileN)});
+    TransposedStore::start(
+        {0, work.batch * results.rows + work.column, work.row, min(work.columns, Tiling::kTileN)});
   }
   __device__ __forceinline__ void take(const auto& sum, const Work&) {
     TransposedStore::take(sum, work_);
@@ -132,6 +135,5 @@ extern "C" __global__ void __launch_bounds__(Tiling::kThreads, 1)
     jax_ext_ragged_outer(const __grid_constant__ Product product,
                          const __grid_constant__ Results results) {
   const DynamicTileScheduler<WholeGroups> tiles{{}, product.table, product.spans};
-  run<Tiling>(posted<Tiling, false>(tiles, product), RaggedContraction{product},
-              Store(results));
+  run<Tiling>(posted<Tiling, false>(tiles, product), RaggedContraction{product}, Store(results));
 }

@@ -66,7 +66,9 @@ def experts(
     if boolean(f"{_NAME}'s interleaved", interleaved) and not is_fused:
         raise TypeError(f"{_NAME}'s interleaved is for fused weights; pass None as w_up")
     if (b_up is None) != (is_fused or b_gate is None):
-        raise TypeError(f"{_NAME} takes b_up if and only if it has w_up and b_gate; pass both or none")
+        raise TypeError(
+            f"{_NAME} takes b_up if and only if it has w_up and b_gate; pass both or none"
+        )
     layout = Layout(
         "interleaved" if interleaved else "concatenated" if is_fused else "separate",
         boolean(f"{_NAME}'s transposed", transposed),
@@ -113,7 +115,11 @@ def _in_layout(arrays: Arrays, layout: Layout) -> Arrays:
                 f"{_NAME}'s {name} has shape {array.shape}, but w_down's of {down.shape} needs "
                 f"{stored}; check its order, and the argument transposed"
             )
-        if array.shape != shape and "pn" in letters and jax.typeof(array).sharding.spec.partitions[at]:
+        if (
+            array.shape != shape
+            and "pn" in letters
+            and jax.typeof(array).sharding.spec.partitions[at]
+        ):
             raise ValueError(
                 f"{_NAME}'s {name} is {jax.typeof(array)}, but a device needs the same columns of "
                 f"the gate and of up; keep it as {shape}, and split the width"

@@ -78,7 +78,9 @@ def forward(arrays: Arrays, params: ExpertsParams) -> Arrays:
     biases = [arrays[name] for name in ("b_gate", "b_up") if name in arrays]
     run = _with_program(params.program, 2, "up", _up)
     operands = Rows(x, order.choices), weights, tables[0]
-    (hidden, *kept), _ = run(operands, biases, how=up, layout=layout, keeps="gate" in params.results)
+    (hidden, *kept), _ = run(
+        operands, biases, how=up, layout=layout, keeps="gate" in params.results
+    )
     y = ragged.run(down, (hidden, [arrays["w_down"]], tables[1:]), x.dtype)
     b_down = (arrays["b_down"], ids) if "b_down" in arrays else None
     return {
@@ -106,7 +108,10 @@ def backward(arrays: Arrays, params: ExpertsParams) -> Arrays:
     }
     outers = {name: how for name, how in outers.items() if name in arrays}
     requests = {name: how.table for name, how in outers.items()}
-    requests |= {"hidden": to_hidden.strips.table(clears=False), "x": to_x.strips.table(clears=False)}
+    requests |= {
+        "hidden": to_hidden.strips.table(clears=False),
+        "x": to_x.strips.table(clears=False),
+    }
     order, made = sort_with_kernel(ids, held, [*requests.values()])
     tables = dict(zip(requests, made, strict=True))
 

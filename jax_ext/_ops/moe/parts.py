@@ -12,14 +12,14 @@ from jax.typing import ArrayLike
 from jax_ext._base.coercion import as_arrays, integer, promoted
 from jax_ext._base.mesh_types import check_whole, result_type, vary_alike
 from jax_ext._base.numerics import default_precision
+from jax_ext._compiler.headers import KERNELS
 from jax_ext._dispatch.op import define_op
 from jax_ext._dispatch.primitives import Results
 from jax_ext._dispatch.residuals import named
 from jax_ext._gemm.epilogue.function import PIECE_COLUMNS
-from jax_ext._gemm.group_table import make_table
 from jax_ext._gemm.gathered import Gathered, Operands, Rows
+from jax_ext._gemm.group_table import make_table
 from jax_ext._gemm.launch import aligned, matrix, why_no_gemm, with_aligned_rows
-from jax_ext._compiler.headers import KERNELS
 from jax_ext._kernel.buffer import Buffer
 from jax_ext._kernel.decorator import kernel
 from jax_ext._kernel.launch import Launch
@@ -188,7 +188,9 @@ def _define(name: str, types: Callable[..., Any], **rules: Any) -> Any:
 
     defaults = {"has_work": lambda *arrays, **_: all(x.size for x in arrays), "without_work": zeros}
     rules = {**defaults, "why_unsupported": lambda *_, **__: None, **rules}
-    return define_op(f"jax_ext.moe.{name}", result_types=result_types, jvp=refuse_derivative, **rules)
+    return define_op(
+        f"jax_ext.moe.{name}", result_types=result_types, jvp=refuse_derivative, **rules
+    )
 
 
 def _sort_with_lax(ids: jax.Array, *, experts: int) -> Results:

@@ -40,7 +40,9 @@ class _Sorted:
 def forward(arrays: Arrays, params: ExpertsParams) -> Arrays:
     layout, how, dtype = params.layout, _Sorted(arrays, params), arrays["x"].dtype
     x = how.tokens(arrays["x"])
-    pair = [how.product(x, w, transpose_weights=layout.transposed) for w in layout.pair(arrays, "w")]
+    pair = [
+        how.product(x, w, transpose_weights=layout.transposed) for w in layout.pair(arrays, "w")
+    ]
     if "b_gate" in arrays:
         biases = (by_choice(b, how.choices(how.ids)) for b in layout.pair(arrays, "b"))
         pair = [y + b for y, b in zip(pair, biases, strict=True)]

@@ -70,10 +70,14 @@ def route(
         raise ValueError(f"{_NAME}'s groups is {groups}; use a divisor of the {experts} experts")
     kept = 1 if top_groups is None else integer(f"{_NAME}'s top_groups", top_groups)
     if not 1 <= kept <= groups or (top_groups is None and groups > 1):
-        raise ValueError(f"{_NAME}'s top_groups is {top_groups}; use 1 to groups, which is {groups}")
+        raise ValueError(
+            f"{_NAME}'s top_groups is {top_groups}; use 1 to groups, which is {groups}"
+        )
     offered = experts // groups * kept
     if not 1 <= k <= offered:
-        raise ValueError(f"{_NAME}'s k is {k}, but a token has {offered} experts; use 1 to {offered}")
+        raise ValueError(
+            f"{_NAME}'s k is {k}, but a token has {offered} experts; use 1 to {offered}"
+        )
     if bias is not None:
         (bias,) = map(jnp.asarray, as_arrays(_NAME, bias=bias))
         if np.shape(bias) != (experts,):
@@ -102,7 +106,11 @@ def _route(
     # Logits have the scores' order, and do not round to ties as those do.
     keys = logits
     if bias is not None or kept < groups:
-        keys = scores if bias is None else scores + jnp.broadcast_to(bias.astype(wide.dtype), wide.shape)
+        keys = (
+            scores
+            if bias is None
+            else scores + jnp.broadcast_to(bias.astype(wide.dtype), wide.shape)
+        )
         keys = _within_groups(lax.stop_gradient(keys), groups, kept)
     ids, weights = top_k(keys, k)
     if not renormalize:
@@ -125,4 +133,6 @@ def _within_groups(keys: jax.Array, groups: int, kept: int) -> jax.Array:
 
 
 def _marks(places: jax.Array, count: int) -> jax.Array:
-    return places[..., None] == lax.broadcasted_iota(np.int32, (*[1] * places.ndim, count), places.ndim)
+    return places[..., None] == lax.broadcasted_iota(
+        np.int32, (*[1] * places.ndim, count), places.ndim
+    )

@@ -43,12 +43,17 @@ def multiplications(*operands: Any, params: ExpertsParams) -> int:
 def _results(*operands: Any, params: ExpertsParams) -> list[jax.ShapeDtypeStruct]:
     arrays = _by_name(operands, params)
     x, width = arrays["x"], params.layout.sides(arrays)["n"]
-    types = {"y": x, **dict.fromkeys(KEPT, jax.ShapeDtypeStruct((*arrays["ids"].shape, width), x.dtype))}
+    types = {
+        "y": x,
+        **dict.fromkeys(KEPT, jax.ShapeDtypeStruct((*arrays["ids"].shape, width), x.dtype)),
+    }
     found = [(types | arrays)[name] for name in params.results]
     return [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in found]
 
 
-def _on_rows(passes: Any, *operands: jax.Array, params: ExpertsParams, around: Any = None) -> Results:
+def _on_rows(
+    passes: Any, *operands: jax.Array, params: ExpertsParams, around: Any = None
+) -> Results:
     """Runs the `forward` or `backward` of a module, which take the tokens as one dimension."""
     arrays = _by_name(operands, params)
     rank = arrays["x"].ndim - 1
@@ -91,17 +96,23 @@ def _on_shard(
 
     def once(x: jax.Array) -> jax.Array:
         """b_down has no width, so only one of the width's parts may count it."""
-        return jnp.where(shard.part("n") == 0, x, np.zeros((), x.dtype)) if "n" in shard.parts else x
+        return (
+            jnp.where(shard.part("n") == 0, x, np.zeros((), x.dtype)) if "n" in shard.parts else x
+        )
 
     if "b_down" in arrays:
         arrays["b_down"] = once(arrays["b_down"])
-    parts = experts_p.bind(*vary_alike([*arrays.values()]), params=params, batches=batches, sharding=None)
+    parts = experts_p.bind(
+        *vary_alike([*arrays.values()]), params=params, batches=batches, sharding=None
+    )
     found = dict(zip(params.results, parts, strict=True))
     if "b_down" in found:
         found["b_down"] = once(found["b_down"])
     if "g" in shard.parts:  # The kernel leaves the other devices' choices unwritten.
         ids = arrays["ids"]
-        lacking = [dim for dim, x in enumerate(batches) if params.operands.index("ids") not in x.operands]
+        lacking = [
+            dim for dim, x in enumerate(batches) if params.operands.index("ids") not in x.operands
+        ]
         is_own = jnp.expand_dims(is_held(ids, held), [*lacking, -1])
         found |= {x: jnp.where(is_own, found[x], 0) for x in KEPT if x in found}
     return [shard.total(x, at) if shard.total else x for at, x in enumerate(found.values())]

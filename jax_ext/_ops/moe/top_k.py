@@ -29,7 +29,9 @@ def top_k(keys: jax.Array, k: int) -> Results:
 
 def at_places(values: jax.Array, places: jax.Array) -> jax.Array:
     """A row's places differ, so the transpose adds nothing up and has the same bits on every run."""
-    return jnp.take_along_axis(values, places, -1, mode="promise_in_bounds", wrap_negative_indices=False)
+    return jnp.take_along_axis(
+        values, places, -1, mode="promise_in_bounds", wrap_negative_indices=False
+    )
 
 
 def _results(keys: Any, *, params: int) -> list[jax.ShapeDtypeStruct]:

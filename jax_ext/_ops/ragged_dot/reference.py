@@ -79,7 +79,10 @@ def ragged_with_lax(
         own = (jnp.where(tile.is_own, rows_of(x, tile), np.zeros((), x.dtype)) for x in (a, b))
         term = times("mk,mn->kn", *own, total.dtype)
         total = jnp.where(tile.is_first, term, total + term)
-        return (lax.dynamic_update_index_in_dim(y, total.astype(y.dtype), tile.group, 0), total), None
+        return (
+            lax.dynamic_update_index_in_dim(y, total.astype(y.dtype), tile.group, 0),
+            total,
+        ), None
 
     def keep_rows(y: jax.Array, tile: _Tile) -> tuple[jax.Array, None]:
         spec = "mk,nk->mn" if params.transpose_weights else "mk,kn->mn"

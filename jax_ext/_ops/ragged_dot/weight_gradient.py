@@ -9,9 +9,9 @@ from jax_ext._base.devices import multiprocessor_count
 from jax_ext._base.numerics import DType, ceil_div
 from jax_ext._compiler.headers import KERNELS
 from jax_ext._gemm import dense, gathered
-from jax_ext._gemm.gathered import Rows
 from jax_ext._gemm import launch as gemm
 from jax_ext._gemm.config import PANEL, Problem, Tiling
+from jax_ext._gemm.gathered import Rows
 from jax_ext._gemm.group_table import TableRequest, make_table, span_count
 from jax_ext._gemm.groups import RowGroups
 from jax_ext._gemm.search import choose_tiling, whole_tilings
@@ -75,7 +75,9 @@ class Outer(NamedTuple):
         """The operands' rows start on 16 bytes."""
         padded, _ = _launch(a, b, table, how=self)
         m, n = self.problem[:2]
-        return [x.reshape(self.held, n, -1)[..., :m] if self.transposes else x[..., :n] for x in padded]
+        return [
+            x.reshape(self.held, n, -1)[..., :m] if self.transposes else x[..., :n] for x in padded
+        ]
 
 
 def contract_rows(

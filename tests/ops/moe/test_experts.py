@@ -12,7 +12,17 @@ from support.arrays import assert_equal, small_operands
 from support.kernels import kernels_in, lower_for_gpu
 
 import jax_ext
-from ops.moe.layers import SIZE, Size, assert_near, expected, ours, run, seeded, stored, with_gradients
+from ops.moe.layers import (
+    SIZE,
+    Size,
+    assert_near,
+    expected,
+    ours,
+    run,
+    seeded,
+    stored,
+    with_gradients,
+)
 
 LAYOUTS = list(itertools.product(["separate", "concatenated", "interleaved"], [False, True]))
 
@@ -141,7 +151,9 @@ def test_transformations(platform, transform):
         own = jax.tree.map(lambda x: x.reshape(2, 75, -1), own)
         if transform == "vmap":
             return jax.vmap(one)(own).reshape(dy.shape)
-        return jax.lax.map(jax.checkpoint(one) if transform == "remat" else one, own).reshape(dy.shape)
+        return jax.lax.map(jax.checkpoint(one) if transform == "remat" else one, own).reshape(
+            dy.shape
+        )
 
     got = jax.jit(functools.partial(with_gradients, halves))(arrays, ids, dy)
     assert_near(got, expected(arrays, ids, dy))

@@ -15,7 +15,15 @@ from ops.moe.layers import SIZE, assert_near, expected, seeded, with_gradients
 
 @pytest.mark.parametrize(
     ("tokens", "k", "experts"),
-    [(0, 2, 3), (5, 2, 0), (1, 1, 1), (683, 3, 31), (5000, 7, 128), (50000, 8, 1000), (9000, 2, 8192)],
+    [
+        (0, 2, 3),
+        (5, 2, 0),
+        (1, 1, 1),
+        (683, 3, 31),
+        (5000, 7, 128),
+        (50000, 8, 1000),
+        (9000, 2, 8192),
+    ],
 )
 def test_the_sort_is_stable(platform, tokens, k, experts):
     rng = np.random.default_rng(tokens)
@@ -24,7 +32,9 @@ def test_the_sort_is_stable(platform, tokens, k, experts):
         choices = np.argsort(buckets.ravel(), stable=True)
         rows = np.where(buckets < experts, np.argsort(choices).reshape(ids.shape), -1)
         sizes = np.bincount(buckets.ravel(), minlength=experts + 1)[:-1]
-        assert_equal(moe.sort(ids, experts), moe.Permutation(*map(np.int32, (choices, rows, sizes))))
+        assert_equal(
+            moe.sort(ids, experts), moe.Permutation(*map(np.int32, (choices, rows, sizes)))
+        )
 
 
 def test_gathered_rows_of_no_expert_give_zeros(platform):

@@ -14,7 +14,13 @@ from jax_ext import moe
 
 @pytest.mark.parametrize(
     ("experts", "k", "dtype"),
-    [(1, 1, "float32"), (8, 8, "float16"), (60, 4, "bfloat16"), (129, 70, "float32"), (4096, 9, "bfloat16")],
+    [
+        (1, 1, "float32"),
+        (8, 8, "float16"),
+        (60, 4, "bfloat16"),
+        (129, 70, "float32"),
+        (4096, 9, "bfloat16"),
+    ],
 )
 def test_ties_break_as_in_lax(platform, experts, k, dtype):
     logits = whole_numbers(0, (3, 43, experts), jnp.dtype(dtype))

@@ -39,14 +39,23 @@ def grid(kind, platform):
 
 def specs(t, g, h, n):
     of_weights = {"w_gate": P(g, h, n), "w_up": P(g, h, n), "w_down": P(g, n, h)}
-    return {"x": P(t), "weights": P(t), **of_weights, "b_gate": P(g, n), "b_up": P(g, n), "b_down": P(g)}
+    return {
+        "x": P(t),
+        "weights": P(t),
+        **of_weights,
+        "b_gate": P(g, n),
+        "b_up": P(g, n),
+        "b_down": P(g),
+    }
 
 
 def compiled_step(layer, mesh, arguments, of_arrays, **options):
     """With its operands. Gradients lie as their arguments do."""
     of_arrays = {name: of_arrays[name] for name in arguments[0]}
     tokens = of_arrays["x"]
-    operands = jax.tree.map(functools.partial(sharded, mesh), arguments, (of_arrays, tokens, tokens))
+    operands = jax.tree.map(
+        functools.partial(sharded, mesh), arguments, (of_arrays, tokens, tokens)
+    )
     results = jax.tree.map(lambda spec: NamedSharding(mesh, spec), {"y": tokens, **of_arrays})
     with jax.set_mesh(mesh if mesh.explicit_axes else None):
         step = jax.jit(functools.partial(with_gradients, layer, **options), out_shardings=results)

@@ -1,5 +1,5 @@
-// Loads an A whose rows are scattered over an array. Hopper's TMA cannot, so two warps copy 16 bytes
-// a thread, to where TMA's swizzle would have put them.
+// Loads an A whose rows are scattered over an array. Hopper's TMA cannot, so two warps copy 16
+// bytes a thread, to where TMA's swizzle would have put them.
 #pragma once
 
 #include "jax_ext/gemm/pipeline.cuh"
@@ -101,7 +101,8 @@ class Gatherer {
   // Of the 64 rows from `row` on, lane i of eight has the index of their i-th.
   __device__ __forceinline__ int index(const GatheredRows& rows, int first, int count,
                                        int row) const {
-    return __ldg(rows.indices + first + max(0, min(row + int(threadIdx.x % 8) * 8 + own_, count - 1)));
+    return __ldg(rows.indices + first +
+                 max(0, min(row + int(threadIdx.x % 8) * 8 + own_, count - 1)));
   }
 
   // Writes zeros unless the source `exists`.
@@ -110,12 +111,14 @@ class Gatherer {
                  "r"(exists ? 16 : 0));
   }
 
-  // `fill` gets this thread's place in its first row. Each thread arrives once its copies have.
+  // `fill` gets this thread's place in its first row. Each thread arrives once its copies are in
+  // shared memory, where wgmma then finds them with no proxy fence, as in CUTLASS's main loop.
   template <typename Fill>
   __device__ __forceinline__ void fill_step(Fill fill) {
     const int stage = pipeline_.stage;
     pipeline_.barriers.consumed[stage].wait(pipeline_.parity ^ 1);
-    fill(shared_address(pipeline_.stages[stage].a) + own_ * kRowBytes + (threadIdx.x % 8 ^ own_) * 16);
+    fill(shared_address(pipeline_.stages[stage].a) + own_ * kRowBytes +
+         (threadIdx.x % 8 ^ own_) * 16);
     asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(
                      pipeline_.barriers.loaded[stage].address())
                  : "memory");

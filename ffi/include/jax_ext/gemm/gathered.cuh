@@ -22,22 +22,35 @@ struct GatheredConfig : Base {
 #define JAX_EXT_GATHERED_GEMM_CONFIG \
   ::jax_ext::gemm::GatheredConfig<JAX_EXT_GEMM_CONFIG, GEMM_PRODUCTS, GEMM_INTERLEAVES>
 
+struct GatheredWork : Work {
+  bool shares_weights;
+};
+
 // Take it as a `const __grid_constant__` parameter.
 template <typename Config>
 struct Gathered {
-  // A cluster's second block may have no rows.
-  __device__ __forceinline__ Work work(RowSpan span) const {
-    const RowSpan mine = Config::kClusterM > 1 ? PartOf(span, kPanel, 2, cluster_rank()) : span;
+  // A cluster's blocks divide a strip's rows. But a strip that one block can hold would leave both
+  // waiting for the weights, so they take two of its tiles at once, and none at the second's turn.
+  __device__ __forceinline__ GatheredWork work(RowSpan span) const {
+    bool shares = Config::kClusterM > 1;
+    int tile = span.tile;
+    if (shares && span.rows <= Config::kTileM && (tile | 1) < strips.schedule.strips.tiles_across) {
+      if (tile % 2) return {};
+      shares = false, tile += cluster_rank();
+    }
+    // The second block may get no rows.
+    const RowSpan mine = shares ? PartOf(span, kPanel, 2, cluster_rank()) : span;
     // TMA is several times slower outside an array, so a tile at the edge moves inwards.
-    const int left = span.tile * Config::kTileColumns, column = min(left, last_column);
-    return {.batch = span.group,
-            .row = mine.rows > 0 ? mine.first_row : span.first_row,
-            .column = column,
-            .rows = mine.rows,
-            .columns = columns - column,
-            .steps = span.group == kNoGroup ? 0 : steps,
-            .repeated_columns = left - column,
-            .tiles_to_its_left = span.tile};
+    const int left = tile * Config::kTileColumns, column = min(left, last_column);
+    return {{.batch = span.group,
+             .row = mine.rows > 0 ? mine.first_row : span.first_row,
+             .column = column,
+             .rows = mine.rows,
+             .columns = columns - column,
+             .steps = span.group == kNoGroup ? 0 : steps,
+             .repeated_columns = left - column,
+             .tiles_to_its_left = tile},
+            shares};
   }
 
   GatheredRows x;
@@ -55,22 +68,32 @@ struct GatheredMainloop {
     for (const TensorMap& map : product.weights) tma_prefetch(map);
   }
 
-  __device__ __forceinline__ auto loader(const Work& work) const {
+  __device__ __forceinline__ auto loader(const GatheredWork& work) const {
     return [=, *this](Producer<Config>& producer, int step) {
       producer.fill_step(sizeof(Stage::b), [&](Stage& stage, Mbarrier& loaded) {
-        constexpr int kBlocks = Config::kClusterM, kOwn = Config::kTileN / kPanel / kBlocks;
-        constexpr int kArrays = Config::kInterleaves ? 1 : Config::kProducts;
-        constexpr bool kKMajor = Config::kMajorB == Major::kK;
-#pragma unroll
-        for (int i = 0; i < kOwn; ++i) {
-          const int panel = i + (kBlocks > 1 ? cluster_rank() * kOwn : 0), k = step * kPanel;
-          const int column = work.column * (1 + Config::kInterleaves) + panel / kArrays * kPanel;
-          load_for<kBlocks, Config::kEvictB>((1 << kBlocks) - 1, stage.b[panel],
-                                             product.weights[panel % kArrays], loaded, work.batch,
-                                             kKMajor ? column : k, kKMajor ? k : column);
+        if (work.shares_weights) {
+          fill<2>(stage, loaded, work, step * kPanel);
+        } else {
+          fill<1>(stage, loaded, work, step * kPanel);
         }
       });
     };
+  }
+
+  template <int kSharers>
+  __device__ __forceinline__ void fill(Stage& stage, Mbarrier& loaded, const Work& work,
+                                       int k) const {
+    constexpr int kOwn = Config::kTileN / kPanel / kSharers;
+    constexpr int kArrays = Config::kInterleaves ? 1 : Config::kProducts;
+    constexpr bool kKMajor = Config::kMajorB == Major::kK;
+#pragma unroll
+    for (int i = 0; i < kOwn; ++i) {
+      const int panel = i + (kSharers > 1 ? cluster_rank() * kOwn : 0);
+      const int column = work.column * (1 + Config::kInterleaves) + panel / kArrays * kPanel;
+      load_for<kSharers, Config::kEvictB>(0b11, stage.b[panel], product.weights[panel % kArrays],
+                                          loaded, work.batch, kKMajor ? column : k,
+                                          kKMajor ? k : column);
+    }
   }
 
   __device__ __forceinline__ void gather(Gatherer<Config>& gatherer, const Work& work) const {

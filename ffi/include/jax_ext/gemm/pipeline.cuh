@@ -186,9 +186,11 @@ class Producer {
 };
 
 // `step(0)` to `step(kCount - 1)` run `gap` steps of a main loop apart, while those keep the tensor
-// cores busy; unless `kUnroll`, from one copy of its code. `after()` follows them.
-template <int kCount, bool kUnroll, typename Step, typename After>
+// cores busy; unless `kUnroll`, from one copy of its code. `load(i)` comes a gap before `step(i)`,
+// and `after()` follows them all.
+template <int kCount, bool kUnroll, typename Load, typename Step, typename After>
 struct Interleaved {
+  Load load;
   Step step;
   After after;
   int gap, delay;
@@ -252,9 +254,6 @@ class Consumer {
     int newest;
     auto start_step = [&](int step) JAX_EXT_INLINE {
       newest = await_stage();
-#if X_FENCE
-      if constexpr (Config::kGathers) fence_async_proxy();
-#endif
       start(newest, step);
       pipeline_.advance();
     };
@@ -271,6 +270,8 @@ class Consumer {
     int step = 1;
 #pragma unroll(kUnroll ? 8 : 1)
     for (int i = 0; i < kEpilogueSteps; ++i) {
+      // At the end of the turn before, ptxas would wait for these loads at once.
+      epilogue.load(i);
 #pragma unroll 1
       for (; step <= epilogue.delay + i * epilogue.gap && step < steps; ++step) next_step(step);
       epilogue.step(i);

@@ -55,6 +55,8 @@ struct EpilogueDefaults {
   // The main loop's steps from one of the epilogue's to the next.
   __device__ __forceinline__ int gap(int /*steps*/) const { return 1; }
   __device__ __forceinline__ int delay(int /*steps*/) const { return 0; }
+  // Consumers call this a gap before each step.
+  __device__ __forceinline__ void load_step(int) {}
   // Consumers call these before they `take` a tile, once the one before has left.
   __device__ __forceinline__ void start(const Work&) {}
   __device__ __forceinline__ void load_ahead() {}
@@ -124,6 +126,9 @@ __device__ __forceinline__ void consume(Pipeline<Config> pipeline, int warp, Sch
   // An epilogue with steps holds a tile, and stores it while the next is multiplied.
   constexpr int kSteps = Scheduler::kHasSeveralTiles ? Epilogue::kSteps : 0;
   bool holds = false;
+  auto load_step = [&](int i) JAX_EXT_INLINE {
+    if (holds) epilogue.load_step(i);
+  };
   auto epilogue_step = [&](int i) JAX_EXT_INLINE {
     if constexpr (kSteps > 0) {
       if (holds) epilogue.step(i);
@@ -148,8 +153,10 @@ __device__ __forceinline__ void consume(Pipeline<Config> pipeline, int warp, Sch
       if (!is_first) epilogue.start(work);
       epilogue.load_ahead();
     };
-    const Interleaved<kSteps, Epilogue::kUnrollsSteps, decltype(epilogue_step), decltype(start)>
-        steps{epilogue_step, start, epilogue.gap(work.steps), epilogue.delay(work.steps)};
+    const Interleaved<kSteps, Epilogue::kUnrollsSteps, decltype(load_step), decltype(epilogue_step),
+                      decltype(start)>
+        steps{load_step, epilogue_step, start, epilogue.gap(work.steps),
+              epilogue.delay(work.steps)};
     mainloop.multiply(consumer, work, steps, [&](auto& sum) JAX_EXT_INLINE {
       if (scheduler.combine(sum, ticket, work, *pipeline.stages)) {
         epilogue.take(sum, work);

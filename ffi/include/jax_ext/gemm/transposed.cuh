@@ -12,8 +12,8 @@
 namespace jax_ext::gemm {
 
 // A tile has from kLeastGranules to kMostGranules of kGranule rows, and a copy has kBoxRows.
-template <typename Base, bool kGrouped_, bool kPaired_, bool kSums_, int kGranule_, int kLeastGranules_,
-          int kMostGranules_, int kBoxRows_>
+template <typename Base, bool kGrouped_, bool kPaired_, bool kSums_, int kGranule_,
+          int kLeastGranules_, int kMostGranules_, int kBoxRows_>
 struct TransposedConfig : Base {
   static constexpr bool kGrouped = kGrouped_;
   // The two warpgroups then have the same columns of two products, and else different ones of one.
@@ -26,9 +26,10 @@ struct TransposedConfig : Base {
   static_assert(Base::kTileM == 2 * kPanel && Base::kClusterM <= 2 && Base::kClusterN == 1);
 };
 
-#define JAX_EXT_TRANSPOSED_GEMM_CONFIG                                                            \
-  ::jax_ext::gemm::TransposedConfig<JAX_EXT_GEMM_CONFIG, GEMM_GROUPED, GEMM_PAIRED, GEMM_SUMS, GEMM_GRANULE, \
-                                    GEMM_LEAST_GRANULES, GEMM_MOST_GRANULES, GEMM_BOX_ROWS>
+#define JAX_EXT_TRANSPOSED_GEMM_CONFIG                                                         \
+  ::jax_ext::gemm::TransposedConfig<JAX_EXT_GEMM_CONFIG, GEMM_GROUPED, GEMM_PAIRED, GEMM_SUMS, \
+                                    GEMM_GRANULE, GEMM_LEAST_GRANULES, GEMM_MOST_GRANULES,     \
+                                    GEMM_BOX_ROWS>
 
 struct StripWork : Work {
   int loaded_row, loaded_rows;  // The cluster's, among which this block's lie.
@@ -111,7 +112,8 @@ struct TransposedMainloop {
 #pragma unroll 1
     for (int box = cluster_rank(); box < boxes; box += kBlocks) {
       load_for<kBlocks, Evict::kNormal>((1 << kBlocks) - 1, stage.b[0] + box * kBoxRows * kRowBytes,
-                                        product.x, loaded, term, work.loaded_row + box * kBoxRows, k);
+                                        product.x, loaded, term, work.loaded_row + box * kBoxRows,
+                                        k);
     }
   }
 

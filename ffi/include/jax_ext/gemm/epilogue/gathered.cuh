@@ -1,5 +1,5 @@
-// Calls a function on the pieces of a product of gathered rows, or of a pair of those, rounded to the
-// operands' type. A step takes 4 of a warp's rows, and one panel of each product.
+// Calls a function on the pieces of a product of gathered rows, or of a pair of those, rounded to
+// the operands' type. A step takes 4 of a warp's rows, and one panel of each product.
 //
 // Two panels wait in the warp's own shared memory and the others in registers, which leaves enough
 // of those for the function.
@@ -12,9 +12,9 @@ namespace jax_ext::gemm {
 
 // What such a function has unless it says otherwise. `index` is that of the piece's row.
 struct FunctionDefaults {
-  // For the next step.
+  // A step ahead.
   __device__ __forceinline__ int load(const Piece&, int /*index*/) const { return 0; }
-  // For a later step, as a load from memory would outlast one.
+  // Two steps ahead, as a load from memory would outlast one.
   __device__ __forceinline__ void prefetch(const Piece&, int /*index*/) const {}
   // Only a table that `clears` has rows without a group.
   __device__ __forceinline__ void clear(const Piece&) const {}
@@ -24,7 +24,7 @@ struct FunctionDefaults {
 // `load` gave.
 template <typename Config, typename Function>
 class GatheredPieces : public EpilogueDefaults {
-  static constexpr int kProducts = Config::kProducts, kPasses = kWarpRows / 4, kAhead = X_AHEAD;
+  static constexpr int kProducts = Config::kProducts, kPasses = kWarpRows / 4;
   static constexpr int kStagedWords = 32, kStagedSteps = 2 * kPasses / kProducts;
 
  public:
@@ -41,7 +41,7 @@ class GatheredPieces : public EpilogueDefaults {
 
   // The warpgroups take turns, so that one keeps the tensor cores busy while the other is away.
   __device__ __forceinline__ int gap(int steps) const {
-    return max(1, min((steps - 2) / (kSteps - 1), X_GAP));
+    return max(1, min((steps - 2) / (kSteps - 1), 4));
   }
   __device__ __forceinline__ int delay(int steps) const { return warp_ / 4 * gap(steps) / 2; }
 
@@ -52,10 +52,7 @@ class GatheredPieces : public EpilogueDefaults {
   }
 
   __device__ __forceinline__ void load_ahead() {
-    if (work_.rows <= 0) return;
-    operands_ = function_.load(piece(0), index(0));
-#pragma unroll
-    for (int step = 1; step < kAhead; ++step) function_.prefetch(piece(step), index(step));
+    if (work_.rows > 0) function_.prefetch(piece(0), index(0));
   }
 
   template <int kN>
@@ -64,6 +61,13 @@ class GatheredPieces : public EpilogueDefaults {
       held_.take(sum);
       stage(held_.words);
     }
+  }
+
+  __device__ __forceinline__ void load_step(int step) {
+    if (work_.rows <= 0) return;
+    step_index_ = index(step);
+    if (step + 1 < kSteps) function_.prefetch(piece(step + 1), index(step + 1));
+    operands_ = function_.load(piece(step), step_index_);
   }
 
   __device__ __forceinline__ void step(int step) {
@@ -79,16 +83,13 @@ class GatheredPieces : public EpilogueDefaults {
       pieces[i].values = widened(reinterpret_cast<const Eight<typename Config::In>&>(words));
     }
     if constexpr (Config::kInterleaves) deinterleave(pieces[0].values, pieces[1].values);
-    function_(pieces, index(step), operands_);
-    const int next = min(step + 1, kSteps - 1), later = step + kAhead;
-    operands_ = function_.load(piece(next), index(next));
-    if (later < kSteps) function_.prefetch(piece(later), index(later));
+    function_(pieces, step_index_, operands_);
     __syncwarp();
   }
 
   __device__ __forceinline__ void flush() {
 #pragma unroll 1
-    for (int i = 0; i < kSteps; ++i) step(i);
+    for (int i = 0; i < kSteps; ++i) load_step(i), step(i);
   }
 
   __device__ __forceinline__ void clear(const Work& work) const {
@@ -115,14 +116,15 @@ class GatheredPieces : public EpilogueDefaults {
   // All lanes have read what was there.
   __device__ __forceinline__ void stage(const uint32_t* words) {
 #pragma unroll
-    for (int i = 0; i < 2; ++i) stage_halves<128>(words + 16 * i, shared_address(staging_->chunks[i]));
+    for (int i = 0; i < 2; ++i)
+      stage_halves<128>(words + 16 * i, shared_address(staging_->chunks[i]));
     __syncwarp();
   }
 
   const int* indices_;
   const Function& function_;
   WarpStaging* staging_;
-  int warp_, index_ = 0;
+  int warp_, index_ = 0, step_index_ = 0;
   Work work_{};  // The warp's rows of it.
   Rounded<typename Config::In, Config::kTileN> held_{};
   decltype(static_cast<Function*>(nullptr)->load(Piece{}, 0)) operands_{};

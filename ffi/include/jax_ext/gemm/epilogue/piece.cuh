@@ -29,7 +29,8 @@ template <typename T>
 __device__ __forceinline__ void interleave(Eight<T>& first, Eight<T>& second) {
   const Eight<T> sets[] = {first, second};
 #pragma unroll
-  for (int i = 0; i < kPieceColumns; ++i) first[i] = sets[i % 2][i / 2], second[i] = sets[i % 2][4 + i / 2];
+  for (int i = 0; i < kPieceColumns; ++i)
+    first[i] = sets[i % 2][i / 2], second[i] = sets[i % 2][4 + i / 2];
 }
 
 template <typename T>

@@ -180,8 +180,10 @@ class Pieces : public EpilogueDefaults {
     if (Slots::is_empty(work_, warp_, slot)) return;
     if (pass == 0) stage_held(slot);
     run_pass(slot, pass, operands_[0]);
-    const unsigned next = min(step + 1, kSteps - 1);  // A branch would cost registers.
-    operands_[0] = load(next / kSlotPasses, next % kSlotPasses);
+  }
+
+  __device__ __forceinline__ void load_step(unsigned step) {
+    if (step > 0) operands_[0] = load(step / kSlotPasses, step % kSlotPasses);
   }
 
   __device__ __forceinline__ void flush() {

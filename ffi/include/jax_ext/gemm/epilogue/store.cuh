@@ -50,7 +50,8 @@ class ChunkedStore : public EpilogueDefaults {
     const int lane = threadIdx.x % 32;
 #pragma unroll
     for (int i = 0; i < kChunkBytes / 32; ++i, words += 4) {
-      const uint32_t upper = base + swizzled<kChunkBytes>(lane / 4, 2 * i + lane % 4 / 2) + lane % 2 * 8;
+      const uint32_t upper =
+          base + swizzled<kChunkBytes>(lane / 4, 2 * i + lane % 4 / 2) + lane % 2 * 8;
       asm volatile(
           "st.shared.v2.b32 [%0], {%1, %2};\n"
           "st.shared.v2.b32 [%0 + %5], {%3, %4};" ::"r"(upper),
