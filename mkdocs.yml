@@ -54,6 +54,7 @@ nav:
   - Guides:
       - docs/guides/matrix-multiplication.md
       - docs/guides/epilogues.md
+      - docs/guides/mixture-of-experts.md
       - docs/guides/built-in-collectives.md
       - docs/guides/fused-operations.md
       - docs/guides/writing-kernels.md
@@ -76,6 +77,7 @@ nav:
   - Design:
       - docs/design/architecture.md
       - docs/design/gemm.md
+      - docs/design/moe.md
       - docs/design/collectives.md
       - docs/design/fused-kernels.md
       - docs/design/program-format.md

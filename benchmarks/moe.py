@@ -1,4 +1,4 @@
-"""jax_ext.moe beside SonicMoE and the unfused layer: whole layers with their routers, in bfloat16."""
+"""jax_ext.moe beside SonicMoE and the unfused layer: whole layers with their routers, in bf16."""
 
 import argparse
 import functools

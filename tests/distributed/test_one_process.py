@@ -218,7 +218,7 @@ def test_100_000_mixed_collectives():
     [
         ([MLP], "7 x jax_ext_matmul, 2 x jax_ext_psum\n"),
         ([MLP, "--sequence-parallel"], "2 x jax_ext_matmul_psum_scatter\n"),
-        ([EXAMPLES / "moe_layer.py", "--tokens", 512], "2 x jax_ext_ragged_all_to_all,"),
+        ([EXAMPLES / "moe_layer.py", "--tokens", 512], "1 x jax_ext_experts_up,"),
         ([EXAMPLES / "ring_shift.py"], "the kernel"),
         ([EXAMPLES / "halo_exchange.py"], "the kernel"),
         ([EXAMPLES / "symmetric_mailbox.py"], "the kernel"),

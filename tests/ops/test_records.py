@@ -16,7 +16,7 @@ NAMES = list(cases.for_team(2))
 def test_every_operation_has_a_record():
     homes = {name: getattr(value, "__module__", "") for name, value in vars(jax_ext).items()}
     operations = {name for name, home in homes.items() if "._ops." in home} - {"collective_tuning"}
-    assert set(NAMES) == operations | {"fp8"}
+    assert set(NAMES) == operations | {"fp8", "moe"}
 
 
 @pytest.mark.parametrize("name", NAMES)

@@ -1,6 +1,7 @@
 """The public surface, and the layers."""
 
 import ast
+import inspect
 import re
 import shutil
 from pathlib import Path
@@ -51,8 +52,8 @@ def imported(path):
 def test_public_names():
     public = sorted(name for name in vars(jax_ext) if not name.startswith("_"))
     assert public == sorted(jax_ext.__all__)
-    for module in [jax_ext.checkpoint_policies, jax_ext.fp8, jax_ext.symmetric, jax_ext.testing]:
-        assert [name for name in vars(module) if name[0] != "_"] == module.__all__
+    for module in filter(inspect.ismodule, map(vars(jax_ext).get, public)):
+        assert sorted(name for name in vars(module) if name[0] != "_") == module.__all__
 
 
 def test_python_imports_point_downward():

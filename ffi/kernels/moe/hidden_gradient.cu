@@ -11,7 +11,7 @@ using Tiling = JAX_EXT_GATHERED_GEMM_CONFIG;
 using T = Tiling::In;
 
 struct Arrays {
-  // By slot.
+  // By choice.
   const T *gate, *up;
   const float* weights;
   float* d_weights;  // In `partials` parts.
@@ -27,18 +27,18 @@ struct Derivative : FunctionDefaults {
     float weight;
   };
 
-  __device__ __forceinline__ Saved load(const Piece& piece, int slot) const {
-    const int64_t at = int64_t{slot} * arrays.columns + piece.column;
+  __device__ __forceinline__ Saved load(const Piece& piece, int choice) const {
+    const int64_t at = int64_t{choice} * arrays.columns + piece.column;
     return {load_packed<true>(arrays.gate + at), load_packed<true>(arrays.up + at),
-            __ldg(arrays.weights + slot)};
+            __ldg(arrays.weights + choice)};
   }
 
-  __device__ __forceinline__ void prefetch(const Piece& piece, int slot) const {
-    const T* row = (threadIdx.x % 2 ? arrays.gate : arrays.up) + int64_t{slot} * arrays.columns;
+  __device__ __forceinline__ void prefetch(const Piece& piece, int choice) const {
+    const T* row = (threadIdx.x % 2 ? arrays.gate : arrays.up) + int64_t{choice} * arrays.columns;
     asm volatile("prefetch.global.L2 [%0];" ::"l"(row + piece.column));
   }
 
-  __device__ __forceinline__ void operator()(const Piece* product, int slot,
+  __device__ __forceinline__ void operator()(const Piece* product, int choice,
                                              const Saved& saved) const {
     const Piece& piece = *product;
     const Eight<T> gate = saved.gate.unpacked(), up = saved.up.unpacked();
@@ -59,7 +59,7 @@ struct Derivative : FunctionDefaults {
 
     dot = partial_sum(piece, dot);
     if (piece.stores_partial)
-      arrays.d_weights[int64_t{slot} * arrays.partials + piece.partial] = dot;
+      arrays.d_weights[int64_t{choice} * arrays.partials + piece.partial] = dot;
   }
 
   const Arrays& arrays;

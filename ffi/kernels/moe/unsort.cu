@@ -6,7 +6,7 @@ using namespace jax_ext::gemm;
 
 // `weights` may be null, and so may `biases`, which have a row for each expert.
 extern "C" __global__ void __launch_bounds__(256)
-    jax_ext_unsort(const T* rows, const int* row_of_slot, const float* weights, const T* biases,
+    jax_ext_unsort(const T* rows, const int* row_of_choice, const float* weights, const T* biases,
                    const int* experts, T* out, int tokens) {
   constexpr int kAcross = COLUMNS / kPieceColumns, kAhead = K < 12 ? K : 8;
   const int64_t index = int64_t{blockIdx.x} * blockDim.x + threadIdx.x, token = index / kAcross;
@@ -16,15 +16,15 @@ extern "C" __global__ void __launch_bounds__(256)
   Eight<float> sum{};
 #pragma unroll 1
   for (int first = 0; first < K; first += kAhead) {
-    const int64_t slot = token * K + first;
+    const int64_t choice = token * K + first;
     unsigned row[kAhead];
     float weight[kAhead];
     Packed<T> loaded[kAhead];
 #pragma unroll
     for (int i = 0; i < kAhead; ++i) {
       const bool exists = K % kAhead == 0 || first + i < K;
-      row[i] = exists ? __ldg(row_of_slot + slot + i) : -1;
-      weight[i] = exists && HAS_WEIGHTS ? __ldg(weights + slot + i) : 1;
+      row[i] = exists ? __ldg(row_of_choice + choice + i) : -1;
+      weight[i] = exists && HAS_WEIGHTS ? __ldg(weights + choice + i) : 1;
     }
     auto counts = [&](int i) { return row[i] < tokens * K; };
 #pragma unroll
@@ -36,7 +36,7 @@ extern "C" __global__ void __launch_bounds__(256)
       if (!counts(i)) continue;
       Eight<float> values = widened(loaded[i].unpacked());
       if constexpr (HAS_BIASES) {
-        const Eight<T> bias = load_eight(biases + int64_t{experts[slot + i]} * COLUMNS + column);
+        const Eight<T> bias = load_eight(biases + int64_t{experts[choice + i]} * COLUMNS + column);
 #pragma unroll
         for (int j = 0; j < kPieceColumns; ++j) values[j] += float(bias[j]);
       }

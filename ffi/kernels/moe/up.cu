@@ -8,7 +8,7 @@ using T = Tiling::In;
 
 struct Arrays {
   T* hidden;                     // By row.
-  T *kept_gate, *kept_up;        // By slot.
+  T *kept_gate, *kept_up;        // By choice.
   const T *gate_bias, *up_bias;  // If they are interleaved, the second is 8 past the first.
   int columns, bias_stride;
 };
@@ -24,7 +24,7 @@ struct Activation : FunctionDefaults {
     return {load_packed<false>(arrays.gate_bias + at), load_packed<false>(arrays.up_bias + at)};
   }
 
-  __device__ __forceinline__ void operator()(const Piece* pair, int slot,
+  __device__ __forceinline__ void operator()(const Piece* pair, int choice,
                                              const Biases& biases) const {
     const Piece& piece = pair[0];
     Eight<float> gate = pair[0].values, up = pair[1].values, hidden;
@@ -38,7 +38,7 @@ struct Activation : FunctionDefaults {
       }
     }
     if constexpr (KEEPS) {
-      const int64_t at = int64_t{slot} * arrays.columns + piece.column;
+      const int64_t at = int64_t{choice} * arrays.columns + piece.column;
       piece.store(arrays.kept_gate + at, gate), piece.store(arrays.kept_up + at, up);
     }
 #pragma unroll

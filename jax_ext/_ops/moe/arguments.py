@@ -26,7 +26,8 @@ def router_weights(operation: str, weights: Any, shape: tuple[int, ...]) -> jax.
     (array,) = map(jnp.asarray, as_arrays(operation, weights=weights))
     if array.shape != shape or not jnp.issubdtype(array.dtype, np.floating):
         raise TypeError(
-            f"{operation}'s weights is {jax.typeof(array)}; pass floats of the choices' shape, {shape}"
+            f"{operation}'s weights is {jax.typeof(array)}; pass floats of shape {shape}, "
+            "one for each choice"
         )
     return array.astype(np.float32)
 

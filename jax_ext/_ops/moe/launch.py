@@ -27,6 +27,7 @@ from jax_ext._ops.ragged_dot import launch as ragged
 from jax_ext._ops.ragged_dot.weight_gradient import Outer
 
 _FLOAT32 = np.dtype(np.float32)
+_NO_PAIR: Any = None, None
 
 
 def in_whole_pieces(
@@ -129,8 +130,8 @@ def backward(arrays: Arrays, params: ExpertsParams) -> Arrays:
         "weights": jnp.where(order.rows >= 0, d_weights.sum(1).reshape(ids.shape), 0),
     }
 
-    def gradients(name: str, *operands: Any) -> list[jax.Array]:
-        return outers[name].run(*operands, tables[name])
+    def gradients(name: str, a: Any, b: jax.Array) -> list[jax.Array]:
+        return outers[name].run(a, b, tables[name])
 
     def as_stored(names: Sequence[str], values: Sequence[jax.Array]) -> Arrays:
         return {x: y.reshape(arrays[x].shape) for x, y in zip(names, values, strict=False)}
@@ -144,8 +145,8 @@ def backward(arrays: Arrays, params: ExpertsParams) -> Arrays:
         # A weight is two 16-bit terms, in columns of their own.
         weights = arrays["weights"].reshape(-1, 1)[order.choices]
         terms = jnp.concatenate(mixed.terms(weights, 2), 1).astype(dtype)
-        (sums,) = gradients("b_down", dy, jnp.pad(terms, [(0, 0), (0, PIECE_COLUMNS - 2)]))
-        found["b_down"] = sums[..., :2].sum(-1).astype(dtype)
+        (of_terms,) = gradients("b_down", dy, jnp.pad(terms, [(0, 0), (0, PIECE_COLUMNS - 2)]))
+        found["b_down"] = of_terms[..., :2].sum(-1).astype(dtype)
         found["weights"] += through_bias(arrays, order.rows)
     return found
 
@@ -167,8 +168,8 @@ def _up(
         biases, stride = [biases[0], biases[0].offset(apart)], 2 * how.columns
     fields = {
         "hidden": hidden,
-        **dict(zip(["kept_gate", "kept_up"], kept or [None] * 2, strict=True)),
-        **dict(zip(["gate_bias", "up_bias"], biases or [None] * 2, strict=True)),
+        **dict(zip(["kept_gate", "kept_up"], kept or _NO_PAIR, strict=True)),
+        **dict(zip(["gate_bias", "up_bias"], biases or _NO_PAIR, strict=True)),
         "columns": how.columns,
         "bias_stride": stride,
     }

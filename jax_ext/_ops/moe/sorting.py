@@ -19,7 +19,7 @@ from jax_ext._kernel.launch import Builtin, Launch
 _MOST_EXPERTS = 8192  # Four warps' counters for so many fill the shared memory.
 _MOST_COUNTERS = 4 * _MOST_EXPERTS
 _MOST_COUNTS = 1 << 18  # Each block reads those of all blocks.
-_BLOCK_SLOTS = 2048
+_BLOCK_CHOICES = 2048
 _UNSORT_THREADS = 256
 
 
@@ -61,7 +61,7 @@ def sort_with_kernel(
 ) -> tuple[Permutation, list[jax.Array]]:
     """It also makes the tables of the products that follow."""
     most_blocks = min(multiprocessor_count(), _MOST_COUNTS // experts)
-    blocks = min(ceil_div(ids.size, _BLOCK_SLOTS), most_blocks)
+    blocks = min(ceil_div(ids.size, _BLOCK_CHOICES), most_blocks)
     warps = min(ceil_div(max(ids.size, experts + 1), 32), _MOST_COUNTERS // experts, 32)
     how = _Sort(experts, blocks, warps)
     counts = _count(ids, how=how) if blocks > 1 else None
@@ -77,10 +77,10 @@ class _Sort(NamedTuple):
         self, ids: Buffer, args: Sequence[object], outputs: object, tables: int = 0, shared: int = 0
     ) -> Launch:
         of_warp = 32 * ceil_div(ids.size, 32 * self.warps * self.blocks)
-        slots = {"experts": ids, "count": ids.size, "of_warp": of_warp, "blocks": self.blocks}
+        choices = {"experts": ids, "count": ids.size, "of_warp": of_warp, "blocks": self.blocks}
         return Builtin(
             method=f"a counting sort by {self.experts} experts",
-            args=[slots, *args],
+            args=[choices, *args],
             outputs=outputs,
             grid=self.blocks + tables,
             block=32 * self.warps,
@@ -89,13 +89,13 @@ class _Sort(NamedTuple):
         )
 
 
-@kernel(KERNELS / "moe/sort.cu", name="jax_ext_count_slots")
+@kernel(KERNELS / "moe/sort.cu", name="jax_ext_count_choices")
 def _count(ids: Buffer, *, how: _Sort) -> Launch:
     counts = Buffer((how.blocks, how.experts + 1), np.int32)
     return how.launch(ids, [counts], counts)
 
 
-@kernel(KERNELS / "moe/sort.cu", name="jax_ext_sort_slots")
+@kernel(KERNELS / "moe/sort.cu", name="jax_ext_sort_choices")
 def _sort(
     ids: Buffer, counts: Buffer | None, *, how: _Sort, requests: Sequence[TableRequest]
 ) -> Launch:

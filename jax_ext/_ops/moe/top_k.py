@@ -28,7 +28,7 @@ def top_k(keys: jax.Array, k: int) -> Results:
 
 
 def at_places(values: jax.Array, places: jax.Array) -> jax.Array:
-    """A row's places differ, so the transpose adds nothing up and has the same bits on every run."""
+    """A row's places differ, so the transpose adds nothing up, and its bits never vary."""
     return jnp.take_along_axis(
         values, places, -1, mode="promise_in_bounds", wrap_negative_indices=False
     )

@@ -76,8 +76,10 @@ def ragged_with_lax(
 
     def contract_rows(sums: tuple[jax.Array, jax.Array], tile: _Tile) -> tuple[Any, None]:
         y, total = sums
-        own = (jnp.where(tile.is_own, rows_of(x, tile), np.zeros((), x.dtype)) for x in (a, b))
-        term = times("mk,mn->kn", *own, total.dtype)
+        left, right = (
+            jnp.where(tile.is_own, rows_of(x, tile), np.zeros((), x.dtype)) for x in (a, b)
+        )
+        term = times("mk,mn->kn", left, right, total.dtype)
         total = jnp.where(tile.is_first, term, total + term)
         return (
             lax.dynamic_update_index_in_dim(y, total.astype(y.dtype), tile.group, 0),

@@ -41,7 +41,7 @@ class Outer(NamedTuple):
     @classmethod
     def of(
         cls,
-        sides: tuple[int, int, int],
+        sides: Sequence[int],
         listed: int,
         held: int,
         dtype: DType,

@@ -23,7 +23,7 @@ SIZE = Size()
 
 
 def seeded(size=SIZE, biases=False, seed=0, dtype=jnp.bfloat16):
-    """The arguments that have gradients, the ids and a cotangent. Ids repeat, and some are padding."""
+    """The float arguments, the ids and a cotangent. Ids repeat, and some are padding."""
     rng, (tokens, hidden, width, experts, k) = np.random.default_rng(seed), size
 
     def normal(*shape, fan_in=1):

@@ -181,7 +181,7 @@ def test_a_policy_can_save_the_pre_activations(policy, runs):
 
 def test_launches_and_flops():
     arrays, ids, dy = seeded()
-    launches = ["experts_up", "ragged_dot", "sort_slots", "unsort"]
+    launches = ["experts_up", "ragged_dot", "sort_choices", "unsort"]
     assert kernels_in(lower_for_gpu(ours, arrays, ids)) == launches
     calls = jax_ext.explain(functools.partial(with_gradients, ours), arrays, ids, dy)
     assert [call.flops for call in calls] == [n * 150 * 3 * 136 * 200 for n in (6, 12)]

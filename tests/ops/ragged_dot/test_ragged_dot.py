@@ -59,7 +59,7 @@ def test_value_and_gradients(platform, sizes):
     assert_equal(passes(*arrays, np.int32(sizes)), expected(*arrays, sizes))
 
 
-@pytest.mark.parametrize("groups", [31, 32, 33, 1023, 1024])
+@pytest.mark.parametrize("groups", [31, 32, 33, 1024, 1025, 4096])
 def test_many_groups(platform, groups):
     arrays = layer(700, groups, 8, 8)
     sizes = random_sizes(np.random.default_rng(groups), 700, groups)
@@ -86,7 +86,7 @@ def test_group_offset(platform, offset):
     assert_equal(passes(*arrays, sizes, np.int32([offset])), expected(*arrays, sizes, offset))
 
 
-def test_offset_among_more_groups_than_the_weights_may_hold(platform):
+def test_offset_among_more_groups_than_a_block_has_threads(platform):
     arrays, sizes = layer(3000, 2), np.ones(3000, np.int32)
     assert_equal(passes(*arrays, sizes, 2500), expected(*arrays, sizes, 2500))
 
@@ -387,7 +387,6 @@ def test_backward_pass_makes_no_copy(precision):
     ("groups", "dtype", "precision", "reason"),
     [
         (2, "float32", None, "not float32"),
-        (1025, "bfloat16", None, "up to 1024 groups"),
         (2, "bfloat16", "F32_F32_F32", "algorithm is BF16_BF16_F32"),
     ],
 )
