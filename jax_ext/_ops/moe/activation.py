@@ -13,8 +13,6 @@ from jax_ext._gemm.epilogue.program import Program
 from jax_ext._gemm.epilogue.tracing import to_program
 from jax_ext._ops.gated_matmul.reference import ACTIVATIONS
 
-type Gate = Callable[[jax.Array, jax.Array], jax.Array]
-
 _SUBJECT = "moe.experts's activation"
 
 
@@ -28,28 +26,30 @@ def _clamped_swiglu(gate: jax.Array, up: jax.Array) -> jax.Array:
 _NAMED: dict[str, Callable[..., jax.Array]] = {**ACTIVATIONS, "clamped_swiglu": _clamped_swiglu}
 
 
-def as_gate(activation: Any) -> Gate:
-    """From a name, a function of the gate, or one of the gate and up."""
+def programs(activation: Any) -> tuple[Program, Program]:
+    """Of the function and its derivative, from a name or a function."""
     function = _NAMED.get(activation) if isinstance(activation, str) else activation
     if not callable(function):
         raise ValueError(f"{_SUBJECT} is {activation!r}; pass a function, or one of {[*_NAMED]}")
+
+    def hidden(gate: jax.Array, up: jax.Array) -> jax.Array:
+        return (
+            _checked(function(gate, up)) if _needs_both(function) else _checked(function(gate)) * up
+        )
+
+    def with_gradients(*inputs: jax.Array) -> list[jax.Array]:
+        result, backward = jax.vjp(hidden, *inputs[:2])
+        return [result, *backward(inputs[2])]
+
+    return _traced(hidden, 2), _traced(with_gradients, 3)
+
+
+def _needs_both(function: Callable[..., Any]) -> bool:
     try:
         inspect.signature(function).bind("gate")
     except TypeError:
-        return function
-    return lambda gate, up: function(gate) * up
-
-
-def forward_program(gate: Gate) -> Program:
-    return _traced(lambda *pair: [_checked(gate(*pair))], 2)
-
-
-def backward_program(gate: Gate) -> Program:
-    def with_gradients(*inputs: jax.Array) -> list[jax.Array]:
-        hidden, backward = jax.vjp(lambda *pair: _checked(gate(*pair)), *inputs[:2])
-        return [hidden, *backward(inputs[2])]
-
-    return _traced(with_gradients, 3)
+        return True
+    return isinstance(function, jnp.ufunc) and function.nin == 2
 
 
 def _checked(hidden: Any) -> jax.Array:
@@ -58,7 +58,7 @@ def _checked(hidden: Any) -> jax.Array:
     return hidden.astype(np.float32)
 
 
-def _traced(function: Callable[..., list[jax.Array]], inputs: int) -> Program:
+def _traced(function: Callable[..., Any], inputs: int) -> Program:
     with use_abstract_mesh(AbstractMesh((), ())):  # Single values are on none.
         jaxpr = jax.make_jaxpr(function)(*[jax.ShapeDtypeStruct((), np.float32)] * inputs)
     program, views = to_program(jaxpr, (), products=inputs)

@@ -1,22 +1,18 @@
 """`moe.experts`."""
 
-import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import reshard
 from jax.typing import ArrayLike
 
 from jax_ext._base.coercion import boolean, promoted
 from jax_ext._base.mesh_types import check_summed, vary_alike
 from jax_ext._base.numerics import default_precision
 from jax_ext._dispatch.residuals import named
-from jax_ext._dispatch.sharding.explicit import sharding_of
 from jax_ext._ops.moe import arguments
-from jax_ext._ops.moe.activation import Gate, as_gate, backward_program, forward_program
-from jax_ext._ops.moe.layer import KEPT, Arrays, ExpertsParams, Layout
+from jax_ext._ops.moe.activation import programs
+from jax_ext._ops.moe.layer import Arrays, ExpertsParams, Layout
 from jax_ext._ops.moe.rules import bind_experts
 
 _NAME = "moe.experts"
@@ -85,11 +81,10 @@ def experts(
     check_summed(_NAME, [*arrays.values()])
     arrays = dict(zip(arrays, vary_alike([*arrays.values()]), strict=True))
 
-    gate = as_gate(activation)
-    params = ExpertsParams(layout, forward_program(gate), default_precision(), (*arrays,), ("y",))
+    params = ExpertsParams(layout, *programs(activation), default_precision(), (*arrays,), ("y",))
     if not (ids.size and arrays["w_down"].size):
         return jnp.zeros_like(arrays["x"])
-    return named(f"jax_ext.{_NAME}", _experts(params, gate, arrays))
+    return named(f"jax_ext.{_NAME}", bind_experts(arrays, params)["y"])
 
 
 def _in_layout(arrays: Arrays, layout: Layout) -> Arrays:
@@ -127,31 +122,3 @@ def _in_layout(arrays: Arrays, layout: Layout) -> Arrays:
         return array.reshape(shape)
 
     return {name: checked(name, array) for name, array in arrays.items()}
-
-
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _experts(params: ExpertsParams, gate: Gate, arrays: Arrays) -> jax.Array:
-    return bind_experts(arrays, params)["y"]
-
-
-def _forward(params: ExpertsParams, gate: Gate, arrays: Arrays) -> tuple[jax.Array, Any]:
-    kept = bind_experts(arrays, params._replace(results=("y", *KEPT)))
-    return kept.pop("y"), arrays | named(f"jax_ext.{_NAME}.factors", kept)
-
-
-def _backward(params: ExpertsParams, gate: Gate, saved: Arrays, dy: jax.Array) -> tuple[Any]:
-    backward = params._replace(
-        program=backward_program(gate),
-        operands=(*params.operands, *KEPT, "y"),
-        results=tuple(name for name in params.operands if name != "ids"),
-    )
-
-    def like(gradient: jax.Array, primal: jax.Array) -> jax.Array:
-        sharding = sharding_of(jax.typeof(primal))
-        return reshard(gradient, sharding) if sharding else gradient
-
-    found = bind_experts({**saved, "y": dy}, backward)
-    return ({"ids": None, **{name: like(x, saved[name]) for name, x in found.items()}},)
-
-
-_experts.defvjp(_forward, _backward)

@@ -37,8 +37,8 @@ def in_whole_pieces(
     letters, sides = params.layout.letters, params.layout.sides(arrays)
 
     def padded(name: str, x: jax.Array) -> jax.Array:
-        for letter in set(letters(name)) & {"h", "n"}:
-            if extra := -sides[letter] % PIECE_COLUMNS:
+        for letter in letters(name):
+            if letter in "hn" and (extra := -sides[letter] % PIECE_COLUMNS):
                 # Before the activation the last column is repeated, as it might make NaN of zero.
                 mode = "edge" if letter == "n" and name != "w_down" else "constant"
                 x = jnp.pad(x, [(0, extra * (own == letter)) for own in letters(name)], mode)
@@ -77,11 +77,13 @@ def forward(arrays: Arrays, params: ExpertsParams) -> Arrays:
     is_concatenated = layout.fusion == "concatenated"
     weights = [arrays["w_gate"]] if is_concatenated else _inward_weights(arrays, layout)
     biases = [arrays[name] for name in ("b_gate", "b_up") if name in arrays]
-    run = _with_program(params.program, 2, "up", _up)
+    run = _with_program(params.activation, 2, "up", _up)
     operands = Rows(x, order.choices), weights, tables[0]
     (hidden, *kept), _ = run(
         operands, biases, how=up, layout=layout, keeps="gate" in params.results
     )
+    if params.clears:
+        kept = [jnp.where(order.rows.reshape(-1, 1) >= 0, y, 0) for y in kept]
     y = ragged.run(down, (hidden, [arrays["w_down"]], tables[1:]), x.dtype)
     b_down = (arrays["b_down"], ids) if "b_down" in arrays else None
     return {
@@ -117,7 +119,9 @@ def backward(arrays: Arrays, params: ExpertsParams) -> Arrays:
     tables = dict(zip(requests, made, strict=True))
 
     dy = Rows(arrays["y"], order.choices)
-    (hidden, d_pair, d_weights), _ = _with_program(params.program, 3, "hidden_gradient", _hidden)(
+    (hidden, d_pair, d_weights), _ = _with_program(
+        params.derivative, 3, "hidden_gradient", _hidden
+    )(
         (dy, [arrays["w_down"]], tables["hidden"]),
         [arrays[name] for name in (*KEPT, "weights")],
         how=to_hidden,

@@ -53,12 +53,12 @@ class Layout(NamedTuple):
 
 class ExpertsParams(NamedTuple):
     layout: Layout
-    # The forward pass has the activation. The backward pass has one that also takes a cotangent,
-    # and also gives those of the gate and up.
-    program: Program
+    activation: Program
+    derivative: Program  # It also takes a cotangent, and also gives those of the gate and up.
     precision: str | None  # For the `lax` route.
     operands: tuple[str, ...]
     results: tuple[str, ...]  # In the backward pass, those whose gradients they are.
+    clears: bool = False  # Or else the pre-activations of a choice of no expert stay unwritten.
 
     @property
     def is_backward(self) -> bool:

@@ -113,7 +113,8 @@ def _ragged_dot(params: RaggedDotParams, x: jax.Array, w: jax.Array, order: Perm
 def _ragged_dot_backward(params: RaggedDotParams, saved: Any, dy: jax.Array) -> tuple[Any, ...]:
     x, w, order = saved
     rows = bind_ragged_dot(dy, w, [order.group_sizes], params._replace(transpose_weights=True))
-    dw = _ragged_dot(params._replace(contract_rows=True), x, dy, order)
+    outer = params._replace(contract_rows=True)
+    (dw,) = gathered_p.bind(x, dy, order.choices, order.group_sizes, params=outer)
     return _unsort(rows, order, []), dw, None
 
 

@@ -46,7 +46,7 @@ def forward(arrays: Arrays, params: ExpertsParams) -> Arrays:
     if "b_gate" in arrays:
         biases = (by_choice(b, how.choices(how.ids)) for b in layout.pair(arrays, "b"))
         pair = [y + b for y, b in zip(pair, biases, strict=True)]
-    (hidden,) = params.program.evaluate([y.astype(_FLOAT32) for y in pair])
+    (hidden,) = params.activation.evaluate([y.astype(_FLOAT32) for y in pair])
     y = how.product(hidden.astype(dtype), arrays["w_down"], transpose_weights=layout.transposed)
     b_down = (arrays["b_down"], how.ids) if "b_down" in arrays else None
     kept = {name: by_choice(x, how.order.rows) for name, x in zip(KEPT, pair, strict=True)}
@@ -60,7 +60,7 @@ def backward(arrays: Arrays, params: ExpertsParams) -> Arrays:
     backwards = not layout.transposed
     unweighted = how.product(dy, arrays["w_down"], transpose_weights=backwards).astype(_FLOAT32)
     pair = [how.choices(arrays[name]).astype(_FLOAT32) for name in KEPT]
-    hidden, *d_pair = params.program.evaluate([*pair, weights * unweighted])
+    hidden, *d_pair = params.derivative.evaluate([*pair, weights * unweighted])
     d_pair = [d.astype(dtype) for d in d_pair]
     d_gate, d_up = (
         how.product(d, w, transpose_weights=backwards, dtype=_FLOAT32)

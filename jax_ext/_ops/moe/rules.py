@@ -5,23 +5,27 @@ be divided between devices in different ways.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.interpreters import ad
+from jax.sharding import reshard
 
 from jax_ext._base.mesh_types import vary_alike
 from jax_ext._dispatch.op import define_op
 from jax_ext._dispatch.primitives import Results
+from jax_ext._dispatch.residuals import named
 from jax_ext._dispatch.sharding.batches import Batches
+from jax_ext._dispatch.sharding.explicit import sharding_of
 from jax_ext._dispatch.sharding.rule import Sharding
 from jax_ext._dispatch.sharding.splits import Shard
 from jax_ext._gemm.launch import why_no_gemm
 from jax_ext._ops.moe import launch, reference
 from jax_ext._ops.moe.layer import KEPT, Arrays, ExpertsParams
-from jax_ext._ops.moe.sorting import is_held, why_no_sort
+from jax_ext._ops.moe.sorting import why_no_sort
 
 
 def bind_experts(arrays: Arrays, params: ExpertsParams) -> Arrays:
@@ -93,6 +97,7 @@ def _on_shard(
     held = shard.sides["g"] // shard.parts.get("g", 1)
     if "g" in shard.parts:
         arrays["ids"] = jnp.maximum(arrays["ids"], -1) - shard.part("g") * held
+        params = params._replace(clears=True)  # The devices' pre-activations are added up.
 
     def once(x: jax.Array) -> jax.Array:
         """b_down has no width, so only one of the width's parts may count it."""
@@ -108,13 +113,6 @@ def _on_shard(
     found = dict(zip(params.results, parts, strict=True))
     if "b_down" in found:
         found["b_down"] = once(found["b_down"])
-    if "g" in shard.parts:  # The kernel leaves the other devices' choices unwritten.
-        ids = arrays["ids"]
-        lacking = [
-            dim for dim, x in enumerate(batches) if params.operands.index("ids") not in x.operands
-        ]
-        is_own = jnp.expand_dims(is_held(ids, held), [*lacking, -1])
-        found |= {x: jnp.where(is_own, found[x], 0) for x in KEPT if x in found}
     return [shard.total(x, at) if shard.total else x for at, x in enumerate(found.values())]
 
 
@@ -125,12 +123,70 @@ def refuse_derivative(*_: object, **__: object) -> NoReturn:
     )
 
 
+def _batch(operands: Results, dims: Sequence[int | None], **static: Any) -> Any:
+    """More tokens. A loop would make the weights' gradients once for each element."""
+    params = static["params"]
+    has_tokens = ["t" in params.layout.letters(name) for name in params.operands]
+    pairs = [*zip(operands, dims, has_tokens, strict=True)]
+    if params.is_backward or static["batches"] or any(d is not None and not t for _, d, t in pairs):
+        return None
+    tokens, their_dims = zip(*((x, dim) for x, dim, is_own in pairs if is_own), strict=True)
+    stacked = iter(jax.vmap(lambda *x: x, their_dims)(*tokens))
+    results = experts_p.bind(*(next(stacked) if t else x for x, _, t in pairs), **static)
+    return results, [0] * len(results)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _with_backward(params: ExpertsParams, *operands: jax.Array) -> jax.Array:
+    return bind_experts(_by_name(operands, params), params)["y"]
+
+
+def _forward(params: ExpertsParams, *operands: jax.Array) -> tuple[jax.Array, Arrays]:
+    arrays = _by_name(operands, params)
+    is_checked = jax.config.jax_debug_nans or jax.config.jax_debug_infs
+    kept = bind_experts(arrays, params._replace(results=("y", *KEPT), clears=is_checked))
+    return kept.pop("y"), arrays | named("jax_ext.moe.experts.factors", kept)
+
+
+def _backward(params: ExpertsParams, saved: Arrays, dy: jax.Array) -> tuple[Any, ...]:
+    floats = tuple(name for name in params.operands if name != "ids")
+    backward = params._replace(operands=(*params.operands, *KEPT, "y"), results=floats)
+    found = bind_experts({**saved, "y": dy}, backward)
+
+    def gradient(name: str) -> jax.Array:
+        sharding = sharding_of(jax.typeof(saved[name]))
+        return reshard(found[name], sharding) if sharding else found[name]
+
+    return tuple(gradient(name) if name in floats else None for name in params.operands)
+
+
+_with_backward.defvjp(_forward, _backward)
+
+
+def _jvp(
+    primals: Results, tangents: Sequence[Any], *, params: ExpertsParams, batches: Batches, **_: Any
+) -> Any:
+    """The `custom_vjp` comes in only here, so that `vmap` meets the primitive before it."""
+    if params.results != ("y",):
+        refuse_derivative()
+    layer: Any = functools.partial(_with_backward, params)
+    for batch in reversed(batches):
+        layer = jax.vmap(layer, [0 if at in batch.operands else None for at in range(len(primals))])
+    changes = {at: x for at, x in enumerate(tangents) if type(x) is not ad.Zero}
+
+    def of_varied(varied: dict[int, jax.Array]) -> Results:
+        return [layer(*(varied.get(at, x) for at, x in enumerate(primals)))]
+
+    return jax.jvp(of_varied, [{at: primals[at] for at in changes}], [changes])
+
+
 experts_p = define_op(
     "jax_ext.moe.experts",
     result_types=_results,
     reference=functools.partial(_on_rows, reference),
     why_unsupported=_why_unsupported,
     launch=functools.partial(_on_rows, launch, around=launch.in_whole_pieces),
-    jvp=refuse_derivative,
+    jvp=_jvp,
+    batch=_batch,
     sharding=Sharding(_rule, _on_shard, is_gemm=False, groups_at=0, is_heavy=True),
 )

@@ -48,7 +48,7 @@ def _tiles(bounds: jax.Array, rows: int, height: int) -> _Tile:
     within = index - (ends - counts)[group]
     first = bounds[group] + jnp.minimum(within, counts[group]) * height
     start = jnp.minimum(first, rows - height)
-    row = start[:, None] + jnp.arange(height, dtype=np.int32)
+    row = start[:, None] + jnp.arange(height, dtype=np.int32)[None]
     is_own = (first[:, None] <= row) & (row < bounds[group + 1, None])
     return _Tile(group, start, is_own[..., None], within == 0)
 

@@ -98,7 +98,7 @@ def assert_near(got, want, tolerance=0.015):
         assert got[name].shape == wanted.shape, name
         error, wanted = np.float32(got[name]) - np.float32(wanted), np.float32(wanted)
         assert np.linalg.norm(error) <= tolerance * np.linalg.norm(wanted), name
-        for axis in (-1, -2) if wanted.size else ():
+        for axis in range(wanted.ndim)[-2:] if wanted.size else ():
             norms = np.linalg.norm(wanted, axis=axis)
             limit = 10 * tolerance * np.maximum(norms, norms.mean())
             assert (np.linalg.norm(error, axis=axis) <= limit).all(), name

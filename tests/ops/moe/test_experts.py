@@ -159,6 +159,37 @@ def test_transformations(platform, transform):
     assert_near(got, expected(arrays, ids, dy))
 
 
+def test_vmap_over_tokens_makes_each_weights_gradient_once():
+    arrays, ids, dy = seeded()
+
+    def each_token(arrays, ids):
+        def one(x, ids):
+            return ours(arrays | {"x": x, "weights": arrays["weights"][0]}, ids)
+
+        return jax.vmap(one)(arrays["x"], ids)
+
+    text = lower_for_gpu(functools.partial(with_gradients, each_token), arrays, ids, dy)
+    assert "while" not in text and "150x5x" not in text
+
+
+def test_vmap_over_weights():
+    both = [seeded(seed=seed) for seed in range(2)]
+    stacked, want = (
+        jax.tree.map(lambda *x: np.stack(x), *pair) for pair in (both, [expected(*x) for x in both])
+    )
+    assert_near(with_gradients(jax.vmap(ours), *stacked), want)
+    assert_near(jax.vmap(functools.partial(with_gradients, ours))(*stacked), want)
+
+
+def test_the_strictest_settings(platform):
+    arguments = seeded(biases=True)
+    want = run(*arguments)
+    with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"), jax.debug_nans():
+        assert_near(with_gradients(ours, *arguments), want, 1e-3)
+        kept = [x for x in jax.tree.leaves(jax.vjp(ours, *arguments[:2])[1]) if x.shape[0] == 150]
+    assert not any(np.asarray(x)[arguments[1] < 0].any() for x in kept if x.ndim == 3)
+
+
 def test_the_backward_pass_keeps_the_arguments_and_two_arrays():
     arrays, ids, _ = seeded()
     kept = jax.tree.leaves(jax.vjp(ours, arrays, ids)[1])
@@ -231,6 +262,10 @@ def test_bad_arguments(changes, message):
     options = {name: changes[name] for name in changes.keys() - {"ids"}}
     with pytest.raises((TypeError, ValueError), match=message):
         ours(ARRAYS | options, changes.get("ids", IDS))
+
+
+def test_a_ufunc_of_two_gets_the_gate_and_up():
+    assert_equal(*(ours(ARRAYS, IDS, activation=f) for f in (jnp.multiply, lambda gate: gate)))
 
 
 def test_an_activation_takes_no_traced_value():

@@ -73,6 +73,14 @@ def test_no_tokens(platform):
     assert_equal(jax.jit(functools.partial(with_gradients, from_parts))(arrays, ids, dy), zeros)
 
 
+def test_a_second_derivative_is_an_error():
+    arrays, ids, _ = seeded()
+    order = moe.sort(ids, 5)
+    first = jax.grad(lambda x, w: moe.ragged_dot(x, w, order).sum(), 1)
+    with pytest.raises(TypeError, match="first derivatives in reverse mode alone"):
+        jax.grad(lambda x: first(x, arrays["w_up"]).sum())(arrays["x"])
+
+
 def test_bad_arguments():
     arrays, ids, _ = seeded()
     order = moe.sort(ids, 5)

@@ -112,7 +112,7 @@ class Gatherer {
   }
 
   // `fill` gets this thread's place in its first row. Each thread arrives once its copies are in
-  // shared memory, where wgmma then finds them with no proxy fence, as in CUTLASS's main loop.
+  // shared memory, where wgmma then finds them with no proxy fence, as in quack's GEMM.
   template <typename Fill>
   __device__ __forceinline__ void fill_step(Fill fill) {
     const int stage = pipeline_.stage;
