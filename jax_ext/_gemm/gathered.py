@@ -25,7 +25,7 @@ class Rows[T](NamedTuple):
 type Operands[T] = tuple[Rows[T], Sequence[T], T]
 
 TILE_ROWS = 2 * PANEL
-# A step of each width takes the shared memory so many cycles, which sets its pace.
+# About the time of a step of each width, by the bytes that pass through shared memory.
 _STEP_CYCLES = {256: 1270, 128: 880}
 _MOST_STREAMING_ROWS = 16
 

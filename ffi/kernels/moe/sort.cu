@@ -1,5 +1,5 @@
-// A stable counting sort of the router's choices by expert. Those of no expert come
-// last. Each warp takes a range of choices.
+// A stable counting sort of the router's choices by expert. Those of no expert come last.
+// Each warp takes a range of choices.
 #include "jax_ext/gemm/scheduler/table.cuh"
 #include "jax_ext/sm90/shared_memory.cuh"
 

@@ -33,9 +33,9 @@ def programs(activation: Any) -> tuple[Program, Program]:
         raise ValueError(f"{_SUBJECT} is {activation!r}; pass a function, or one of {[*_NAMED]}")
 
     def hidden(gate: jax.Array, up: jax.Array) -> jax.Array:
-        return (
-            _checked(function(gate, up)) if _needs_both(function) else _checked(function(gate)) * up
-        )
+        if _needs_both(function):
+            return _checked(function(gate, up))
+        return _checked(function(gate)) * up
 
     def with_gradients(*inputs: jax.Array) -> list[jax.Array]:
         result, backward = jax.vjp(hidden, *inputs[:2])

@@ -119,14 +119,10 @@ def backward(arrays: Arrays, params: ExpertsParams) -> Arrays:
     tables = dict(zip(requests, made, strict=True))
 
     dy = Rows(arrays["y"], order.choices)
-    (hidden, d_pair, d_weights), _ = _with_program(
-        params.derivative, 3, "hidden_gradient", _hidden
-    )(
-        (dy, [arrays["w_down"]], tables["hidden"]),
-        [arrays[name] for name in (*KEPT, "weights")],
-        how=to_hidden,
-        layout=layout,
-    )
+    run = _with_program(params.derivative, 3, "hidden_gradient", _hidden)
+    operands = dy, [arrays["w_down"]], tables["hidden"]
+    saved = [arrays[name] for name in (*KEPT, "weights")]
+    (hidden, d_pair, d_weights), _ = run(operands, saved, how=to_hidden, layout=layout)
     d_pair = d_pair.reshape(rows, parts, width)
     dx = ragged.run(to_x, (d_pair, inward, [tables["x"]]), dtype)
     found = {

@@ -1,7 +1,7 @@
 // Gathered rows times their group's weights, or two sets of weights. jax_ext/_gemm/gathered.py is
 // the host's side.
 //
-// A gathered byte takes three times as much of the shared memory's time as one from TMA. So the
+// Each gathered row makes a step about 3 cycles longer, three times as much as one from TMA. So the
 // rows are the tile's short side, and a cluster's blocks share the weights.
 #pragma once
 
