@@ -7,7 +7,7 @@ from pathlib import Path
 
 import matplotlib.pyplot as plt
 
-ROUTING = "skewed"
+ROUTING = "uniform"  # What SonicMoE is tuned under.
 PASSES = {"forward": "Forward", "step": "Forward and backward"}
 # By the names in the output.
 LAYERS = {
