@@ -14,9 +14,10 @@ import moe_peers
 import numpy as np
 import torch
 from moe_peers import Call, Layer
-from ragged_dot import copy_bytes_a_microsecond, profiled
+from ragged_dot import copy_bytes_a_microsecond, in_turn, profiled
 
 from jax_ext import moe
+from jax_ext._testing.timer import TORCH_CALLS
 
 
 class Shape(NamedTuple):
@@ -133,18 +134,15 @@ def decoding() -> None:
     for tokens in DECODED_TOKENS:
         # Each call of a burst has other tokens, so that L2 does not hold its experts.
         shape = FIRST._replace(tokens=tokens)
-        layers = [whole._replace(x=x) for x in np.split(np.asarray(whole.x)[: 3 * tokens], 3)]
-        layers = jax.block_until_ready(jax.device_put(layers))
-
-        def in_turn(function: Any) -> Call:
-            program = compiled(function, "forward", shape)  # noqa: B023
-            return lambda turn: program(layers[turn], layers[turn].x)  # noqa: B023
-
-        calls = {name: in_turn(function) for name, function in JAX_LAYERS.items()}
+        parts = np.split(np.asarray(whole.x)[: TORCH_CALLS * tokens], TORCH_CALLS)
+        layers = jax.block_until_ready(jax.device_put([whole._replace(x=x) for x in parts]))
+        sets = [(layer, layer.x) for layer in layers]
+        calls = {x: in_turn(compiled(f, "forward", shape), sets) for x, f in JAX_LAYERS.items()}
         check(calls, label := f"{tokens} tokens")
         counts = [moe.route(x.x @ x.router, shape.k).counts for x in layers]
         times = profiled(calls)
-        rate = np.count_nonzero(counts) / 3 * 6 * shape.hidden * shape.width / times["ours"]
+        chosen = np.count_nonzero(counts) / TORCH_CALLS
+        rate = chosen * 6 * shape.hidden * shape.width / times["ours"]
         share = harness.at_least(rate / copy_rate, BANDWIDTH_TARGET if tokens >= 8 else None)
         harness.report(f"{label}, of a copy's rate {share}", times, {})
 
@@ -161,7 +159,11 @@ def scaling() -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parts = [*SHAPES, "decoding", "scaling"]
+    runs: dict[str, Callable[[], None]] = {
+        x: functools.partial(compare, x, y) for x, y in SHAPES.items()
+    }
+    runs |= {"decoding": decoding, "scaling": scaling}
+    parts = [*runs]
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"default: all of {parts}")
     chosen = parser.parse_args().parts or parts
     if unknown := set(chosen) - set(parts):
@@ -173,16 +175,11 @@ def main() -> None:
     jobs = [(which, SHAPES[name]) for name in chosen if name in SHAPES for which in PASSES]
     jobs += [("forward", FIRST._replace(tokens=n)) for n in DECODED_TOKENS if "decoding" in chosen]
     with ThreadPoolExecutor() as pool:
-        list(
-            pool.map(
-                lambda job: compiled(*job), [(f, *x) for f in JAX_LAYERS.values() for x in jobs]
-            )
-        )
+        started = [pool.submit(compiled, f, *job) for f in JAX_LAYERS.values() for job in jobs]
+    for future in started:
+        future.result()
     for name in chosen:
-        compare(name, SHAPES[name]) if name in SHAPES else {
-            "decoding": decoding,
-            "scaling": scaling,
-        }[name]()
+        runs[name]()
 
 
 if __name__ == "__main__":
