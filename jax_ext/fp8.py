@@ -1,5 +1,15 @@
-"""Block-scaled e4m3 arrays and their product, in the format of DeepSeek-V3's checkpoints."""
+"""Training and serving in block-scaled e4m3, by DeepSeek-V3's recipe and in its format."""
 
-from jax_ext._ops.fp8.api import matmul, quantize
+from jax_ext._ops.fp8.api import matmul, quantize, quantize_weights
+from jax_ext._ops.fp8.formats import Weights
+from jax_ext._ops.fp8.products import dot_general, einsum, ragged_dot
 
-__all__ = ["matmul", "quantize"]
+__all__ = [
+    "Weights",
+    "dot_general",
+    "einsum",
+    "matmul",
+    "quantize",
+    "quantize_weights",
+    "ragged_dot",
+]

@@ -37,7 +37,7 @@ class Dense(NamedTuple):
             "summed": problem.summed_batches,
             "steps_a_product": gemm.divisor(ceil_div(problem.k, PANEL)),
             "step_bytes": step_bytes(problem, tiling),
-            "shared": self._shared_tiles(),
+            "shared": shared_tiles(problem, tiling, self.multiprocessors),
         }
         rows, columns = tiling.cluster_tiles(problem)
         read_once = (
@@ -56,26 +56,6 @@ class Dense(NamedTuple):
         return {
             "map": self._map(out, self.layout.result, "mn", gemm.WARP_ROWS, row_bytes),
             "stack": self._stack(self.layout.result, self.layout.kept),
-        }
-
-    def _shared_tiles(self) -> dict[str, object]:
-        """A kernel's `SharedTiles`."""
-        tiling, problem = self.tiling, self.layout.problem
-        if not tiling.stream_k:
-            return {
-                "schedule": [gemm.divisor(1)] * 3,
-                "first_tile": 0,
-                "sums": None,
-                "arrivals": None,
-            }
-        count, blocks = tiling.last_tiles(problem, self.multiprocessors), tiling.cluster_size
-        steps = problem.steps
-        schedule = {"steps": steps, "all_steps": count * steps, "clusters": tiling.stream_k}
-        return {
-            "schedule": {name: gemm.divisor(x) for name, x in schedule.items()},
-            "first_tile": tiling.tile_count(problem) - count,
-            "sums": Buffer((tiling.stream_k + count, blocks, tiling.m, tiling.n), np.float32),
-            "arrivals": Buffer((count, blocks, tiling.m // gemm.WARP_ROWS, 2), np.uint32),
         }
 
     def _map(
@@ -98,6 +78,21 @@ class Dense(NamedTuple):
         digits = [(size(whole.partition(x)[2]), size(x)) for x in outer(letters)]
         spare = [(1, 1)] * (self.layout.outer_rank - len(digits))
         return {"digits": [gemm.digit(*x) for x in spare + digits]}
+
+
+def shared_tiles(problem: Problem, tiling: Tiling, multiprocessors: int) -> dict[str, object]:
+    """A kernel's `SharedTiles`."""
+    if not tiling.stream_k:
+        return {"schedule": [gemm.divisor(1)] * 3, "first_tile": 0, "sums": None, "arrivals": None}
+    count, blocks = tiling.last_tiles(problem, multiprocessors), tiling.cluster_size
+    steps = problem.steps
+    schedule = {"steps": steps, "all_steps": count * steps, "clusters": tiling.stream_k}
+    return {
+        "schedule": {name: gemm.divisor(x) for name, x in schedule.items()},
+        "first_tile": tiling.tile_count(problem) - count,
+        "sums": Buffer((tiling.stream_k + count, blocks, tiling.m, tiling.n), np.float32),
+        "arrivals": Buffer((count, blocks, tiling.m // gemm.WARP_ROWS, 2), np.uint32),
+    }
 
 
 def plain_result(out: Buffer) -> dict[str, object]:

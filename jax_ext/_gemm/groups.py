@@ -53,7 +53,7 @@ def checked(
         return []
     for name, array in arrays.items():
         check_unsplit(f"{operation}'s {name}", array, 0)
-    groups = _checked_groups(operation, sizes, offset, weights_name, len(weights))
+    groups = checked_groups(operation, sizes, offset, weights_name, len(weights))
     check_sizes(operation, sizes, len(rows))
     return groups
 
@@ -76,7 +76,7 @@ def like_one_group(rows: jax.Array, weights: jax.Array, *, out_sharding: Any) ->
     return jnp.matmul(rows, weights.sum(0, weights.dtype), out_sharding=out_sharding)
 
 
-def _checked_groups(operation: str, sizes: Any, offset: Any, weights: str, held: int) -> RowGroups:
+def checked_groups(operation: str, sizes: Any, offset: Any, weights: str, held: int) -> RowGroups:
     sizes = as_int32(operation, "group_sizes", sizes)
     if sizes.ndim != 1:
         raise TypeError(

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from jax_ext._dispatch import flops
 from jax_ext._dispatch.sharding.batches import Batches
 from jax_ext._ops.collective_matmul.rules import gather_p, scatter_p
-from jax_ext._ops.fp8.rules import fp8_p
+from jax_ext._ops.fp8 import rules as fp8
 from jax_ext._ops.gated_matmul.rules import gated_p
 from jax_ext._ops.gemm.rules import gemm_p, grouped_gemm_p
 from jax_ext._ops.matmul.reference import MatmulParams, sides_by_letter
@@ -40,6 +40,10 @@ def _maps_both(
     )
 
 
+def _has_fp8_batch(*, params: Any, **static: Any) -> bool:
+    return "s" in params.operands[0].letters or _maps_both([0, 1], [2, 3], **static)
+
+
 def _of_ragged(a: Any, b: Any, *_: Any, params: Any) -> int:
     return a.size * b.shape[-2 if params.transpose_weights else -1]
 
@@ -60,9 +64,10 @@ PRODUCTS = {
     **dict.fromkeys(
         [gemm_p, grouped_gemm_p], Product(lambda a, b, *_, params: a.size * params.columns(b))
     ),
-    fp8_p: Product(
-        lambda x, _, w, *__, params: x.size * w.shape[-2],
-        functools.partial(_maps_both, [0, 1], [2, 3]),
+    fp8.product_p: Product(fp8.multiplications, _has_fp8_batch),
+    **dict.fromkeys(
+        [fp8.product_gradients_p, fp8.gate_p, fp8.experts_p, fp8.mlp_gradients_p],
+        Product(fp8.multiplications),
     ),
     moe.experts_p: Product(moe.multiplications),
     gathered_p: Product(lambda x, b, rows, *_, params: rows.size * x.shape[-1] * b.shape[-1]),

@@ -60,6 +60,13 @@ def spills(code):
     return re.findall(r"\b(?:STL|LDL)\b", code)
 
 
+def assert_pipelined(code):
+    assert not spills(code)
+    assert "UTMALDG" in code
+    # ptxas waits after every instruction when it serialises them.
+    assert code.count("GMMA.") > 2 * code.count("WARPGROUP.DEPBAR") > 0
+
+
 def kernels_in(text):
     return sorted(re.findall(r'name = "jax_ext_(\w+)"', text))
 

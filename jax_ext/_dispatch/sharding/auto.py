@@ -137,7 +137,7 @@ def _partition(
     shard = spmd.shard([array.shape for array in [*arrays, *results]])
 
     needed, arrivals = zip(*map(spmd.operand, subscripts.operands, arrays), strict=True)
-    gives, departures = zip(*map(spmd.result, subscripts.results, results), strict=True)
+    gives, departures = zip(*map(spmd.result, itertools.count(), results), strict=True)
     types = [
         jax.ShapeDtypeStruct(wanted.tile(shape).dimensions(), shape.numpy_dtype())
         for wanted, shape in zip(needed, shapes, strict=True)

@@ -83,6 +83,14 @@ def like_operands(subscripts: Subscripts, operands: Sequence[Any], results: Any)
     return [*map(typed, subscripts.results, results)]
 
 
+def ending_in(spec: PartitionSpec | None, aval: Any) -> Any:
+    """A type whose last dimensions lie as `spec` says."""
+    if spec is None:
+        return aval
+    leading = aval.sharding.spec.partitions[: aval.ndim - len(spec)]
+    return aval.update(sharding=aval.sharding.update(spec=PartitionSpec(*leading, *spec)))
+
+
 def over_shards(
     on_shards: OnShards, work: Work, operands: Sequence[jax.Array], results: Sequence[ShapedArray]
 ) -> Sequence[jax.Array]:
@@ -109,14 +117,16 @@ def over_shards(
         [axis for letter in subscripts.summed(at) for axis in chosen.get(letter, ())]
         for at in range(len(results))
     ]
-    scatters = {letter: chosen[over] for letter, over in division.scatters.items()}
-    of_result = chosen | {x: (*chosen.get(x, ()), *axes) for x, axes in scatters.items()}
+    scatters = [{letter: chosen[over] for letter, over in x.items()} for x in division.scatters]
+    of_results = [
+        chosen | {x: (*chosen.get(x, ()), *axes) for x, axes in own.items()} for own in scatters
+    ]
 
     def total(x: jax.Array, at: int) -> jax.Array:
-        for letter, axes in scatters.items():
+        for letter, axes in scatters[at].items():
             dim = subscripts.results[at].index(letter)
             x = lax.psum_scatter(x, axes, scatter_dimension=dim, tiled=True)
-        done = unreduced.union(*scatters.values())
+        done = unreduced.union(*scatters[at].values())
         x = lax.psum(x, tuple(axis for axis in summed[at] if axis not in done))
         # Along these axes each device has the whole sum, of which only one may count.
         if repeated := tuple(sorted(unreduced.difference(summed[at]))):
@@ -136,8 +146,8 @@ def over_shards(
         mesh=mesh,
         in_specs=specs,
         out_specs=[
-            PartitionSpec(*map(of_result.get, letters), unreduced=unreduced)
-            for letters in subscripts.results
+            PartitionSpec(*map(axes.get, letters), unreduced=unreduced)
+            for axes, letters in zip(of_results, subscripts.results, strict=True)
         ],
         axis_names={*mesh.explicit_axes, *idle},
         check_vma=bool(unreduced),

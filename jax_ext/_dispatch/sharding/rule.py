@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
+from jax.sharding import PartitionSpec
 
 from jax_ext._base.mesh_types import is_partitioned, result_type, vary_alike
 from jax_ext._base.numerics import at_least_float32
@@ -36,15 +37,18 @@ class Sharding(NamedTuple):
     is_gemm: bool = True
     groups_at: int | None = None  # The position of its groups' sizes, in a call that has them.
     sums: int | None = None  # The arrays to add up for a split contraction, if not its results.
-    is_heavy: bool = False  # As in `Work`.
+    is_heavy: bool = False  # As in `Work`. It too gives zeros for empty operands.
     # From the rule's `Subscripts`, the operands and `params`: further letters to keep whole.
     also_whole: Callable[..., str] = lambda *_, params: ""
     can_launch: Callable[..., bool] = lambda *_, params: True  # On a whole batch.
     # For code outside this package: a hash of it, from all types it may meet and `params`.
     digest: Callable[..., str] | None = None
+    # From `params`: for each result of an element, None or how it lies on an Explicit mesh.
+    specs: Callable[[Any], Sequence[PartitionSpec | None]] | None = None
 
     def has_work(self, operands: Sequence[Any], results: Sequence[Any]) -> bool:
-        return any(x.size for x in results) and (not self.is_gemm or all(x.size for x in operands))
+        multiplies = self.is_gemm or self.is_heavy
+        return any(x.size for x in results) and (not multiplies or all(x.size for x in operands))
 
     def subscripts(self, element: Sequence[Any], params: Any) -> Subscripts:
         rule = self.rule(*element, params=params)
@@ -65,7 +69,8 @@ class Sharding(NamedTuple):
             first = types[0].update(sharding=sharding)
             following = subscripts._replace(operands=subscripts.results[:1])
             return [first, *explicit.like_operands(following, [first], types)[1:]]
-        return explicit.like_operands(subscripts, operands, types)
+        types = explicit.like_operands(subscripts, operands, types)
+        return [*map(explicit.ending_in, self.specs(params), types)] if self.specs else types
 
     def lower(
         self,

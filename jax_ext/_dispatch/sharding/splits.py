@@ -31,7 +31,7 @@ class Shard(NamedTuple):
     sides: Mapping[str, int]  # Of the whole arrays.
     parts: Mapping[str, int]  # Of the dimensions that are split.
     results: Sequence[tuple[int, ...]]  # The shapes of what it makes, before any sum.
-    scatters: Mapping[str, str]  # As in `Division`.
+    scatters: Sequence[Mapping[str, str]]  # As in `Division`.
     part: Callable[[str], jax.Array]  # Which part of a dimension this device has.
     # Adds the parts of the result at a position over the devices. None if all are complete.
     total: Callable[[jax.Array, int], jax.Array] | None
@@ -48,12 +48,12 @@ class Array(NamedTuple):
 
 class Division(NamedTuple):
     splits: Splits  # Of the work.
-    # A summed dimension whose devices each keep a part of the sum, by the result's dimension.
-    scatters: Mapping[str, str]
+    # For each result, by its dimension: a summed one whose devices each keep a part of the sum.
+    scatters: Sequence[Mapping[str, str]]
 
-    @property
-    def of_result(self) -> Splits:
-        finer = {x: _within(self.splits.get(x), self.splits[k]) for x, k in self.scatters.items()}
+    def of_result(self, at: int) -> Splits:
+        pairs = self.scatters[at].items()
+        finer = {x: _within(self.splits.get(x), self.splits[k]) for x, k in pairs}
         return {**self.splits, **finer}
 
     def shard(self, subscripts: Subscripts, shapes: Sequence[Sequence[int]], *rest: Any) -> Shard:
@@ -113,16 +113,19 @@ def choose(
         ]
         return [None] if letter in subscripts.whole else [*usable, None]
 
-    def with_scatters(splits: Splits) -> Division:
-        scatters = {
+    def scatters(splits: Splits, letters: str) -> dict[str, str]:
+        first = subscripts.results.index(letters)  # Results of one shape stay together.
+        return {
             letter: summed
-            for letter, split in wanted[0].items()
-            for summed in subscripts.summed(0)
+            for letter, split in wanted[first].items()
+            for summed in subscripts.summed(first)
             if summed in splits
             and split == _within(splits.get(letter), splits[summed])
             and min(sides[letter]) % parts(split) == 0
         }
-        return Division(splits, scatters if len(set(subscripts.results)) == 1 else {})
+
+    def with_scatters(splits: Splits) -> Division:
+        return Division(splits, [scatters(splits, letters) for letters in subscripts.results])
 
     def cost(division: Division) -> tuple[float, int]:
         splits = division.splits
@@ -130,12 +133,12 @@ def choose(
             _bytes(array) * _missing(held, splits)
             for array, held in zip(operands, given, strict=False)
         )
-        scattered = math.prod(parts(splits[letter]) for letter in division.scatters.values())
         for at, (result, letters) in enumerate(zip(results, subscripts.results, strict=True)):
+            scattered = math.prod(parts(splits[x]) for x in division.scatters[at].values())
             share = _bytes(result) / math.prod(parts(splits.get(letter)) for letter in letters)
             reduced = math.prod(parts(splits.get(x)) for x in subscripts.summed(at)) // scattered
             moved += work.sums * share * (1 - 1 / scattered + 2 * (1 - 1 / reduced) / scattered)
-            made = {letter: division.of_result.get(letter) for letter in letters}
+            made = {letter: division.of_result(at).get(letter) for letter in letters}
             moved += _bytes(result) * _missing(made, wanted[at])
         return round(moved), -_devices(splits)
 

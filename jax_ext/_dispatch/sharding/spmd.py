@@ -47,9 +47,9 @@ class Spmd:
         source, target, move = self._trade(array.splits, along, array.shape)
         return self._sharding(_swapped(along, source, target)), move
 
-    def result(self, letters: str, array: Array) -> tuple[Any, Move]:
+    def result(self, at: int, array: Array) -> tuple[Any, Move]:
         """The sharding to give XLA, and what comes before that on the device."""
-        along = [*map(self._division.of_result.get, letters)]
+        along = [*map(self._division.of_result(at).get, self._subscripts.results[at])]
         source, target, move = self._trade(along, array.splits, array.shape)
         return self._sharding(_swapped(along, source, target)), move
 
@@ -78,7 +78,7 @@ class Spmd:
         return 0, 0, lambda x: x
 
     def _total(self, x: jax.Array, at: int) -> jax.Array:
-        chosen, scatters = self._division
+        chosen, scatters = self._division.splits, self._division.scatters[at]
         for letter, over in scatters.items():
             dim = self._subscripts.results[at].index(letter)
             x = _sum_p.bind(x, groups=self._groups([chosen[over]]), split=dim)[0]

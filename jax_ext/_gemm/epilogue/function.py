@@ -108,7 +108,16 @@ struct Function {{
 """
 
 
+def with_program(
+    program: Program, inputs: int, file: Path, name: str, describe: Callable[..., Launch]
+) -> Any:
+    """The kernel of a file that calls a program of so many floats as `apply`."""
+    header = '#include "jax_ext/gemm/epilogue/scalars.h"\n'
+    function = codegen.scalar_function(program, [np.dtype(np.float32)] * inputs)
+    return kernel_after(header + function, file, name, describe)
+
+
 @functools.lru_cache(256)
 def kernel_after(generated: str, file: Path, name: str, describe: Callable[..., Launch]) -> Any:
     """The kernel of a file that needs generated code before it."""
-    return kernel(generated + file.read_text(), name=name)(describe)
+    return kernel(generated + file.read_text(), name=name, include_dirs=[file.parent])(describe)

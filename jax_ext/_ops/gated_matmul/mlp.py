@@ -11,6 +11,8 @@ from jax.typing import ArrayLike
 from jax_ext._dispatch.primitives import Results
 from jax_ext._dispatch.residuals import named, with_named_results
 from jax_ext._gemm.epilogue.sharding import whole_sums
+from jax_ext._gemm.groups import checked_groups
+from jax_ext._ops.fp8 import mlp as in_fp8
 from jax_ext._ops.gated_matmul.api import checked
 from jax_ext._ops.gated_matmul.reference import ACTIVATIONS, Activation, GatedParams
 from jax_ext._ops.gated_matmul.rules import gated_p, packed_product, product
@@ -26,14 +28,15 @@ class _Layer(NamedTuple):
 @with_named_results
 def gated_mlp(
     x: ArrayLike,
-    w_gate: ArrayLike,
-    w_up: ArrayLike | None,
-    w_down: ArrayLike,
+    w_gate: Any,
+    w_up: Any,
+    w_down: Any,
     *,
     activation: Activation = "silu",
     group_sizes: ArrayLike | None = None,
     group_offset: ArrayLike | None = None,
     out_sharding: NamedSharding | PartitionSpec | None = None,
+    fp8: in_fp8.Fp8 = False,
 ) -> jax.Array:
     """`gated_matmul(x, w_gate, w_up) @ w_down`, with the gate's derivative in an epilogue.
 
@@ -49,7 +52,33 @@ def gated_mlp(
       group_sizes: Makes all products grouped, as in `ragged_dot`.
       group_offset: As in `ragged_dot`.
       out_sharding: The result's sharding on an Explicit mesh. It is needed if F is split.
+      fp8: Runs all products and their gradients in block-scaled fp8. `"power_of_two"` also rounds
+        the scales up to those. Weights from `fp8.quantize_weights` imply fp8. So do frozen
+        `(values, scales)`, which are `(F, K)` and `(N, F)` as checkpoints store them.
     """
+    weights = {"w_gate": w_gate, "w_up": w_up, "w_down": w_down}
+    run = functools.partial(_in_16_bits, activation, group_sizes, group_offset, out_sharding)
+    if not in_fp8.is_wanted("gated_mlp", fp8, *weights.values()):
+        return run(x, **weights)
+    stack = "g" * (group_sizes is not None)
+    inward = stack + ("kpn" if w_up is None else "kn")
+    letters = {"w_gate": inward, "w_up": inward, "w_down": f"{stack}no"}
+    layer = in_fp8.Mlp("gated_mlp", run, x, weights, letters)
+    held = layer.sides.get("g", 1)
+    groups = checked_groups("gated_mlp", group_sizes, group_offset, "w_gate", held) if stack else ()
+    return layer.run(activation, fp8, groups)
+
+
+def _in_16_bits(
+    activation: Activation,
+    group_sizes: Any,
+    group_offset: Any,
+    out_sharding: Any,
+    x: Any,
+    w_gate: Any,
+    w_down: Any,
+    w_up: Any = None,
+) -> jax.Array:
     arrays = {"x": x, "w_gate": w_gate, "w_up": w_up, "w_down": w_down}
     operands, params = checked("gated_mlp", arrays, activation, group_sizes, group_offset)
     rows, gate, up, down, *groups = operands

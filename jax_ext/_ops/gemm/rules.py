@@ -79,7 +79,7 @@ def _on_shard(
 
     def kept(x: jax.Array, letters: str) -> jax.Array:
         """The part that goes with this device's part of the sum."""
-        for letter, summed in shard.scatters.items():
+        for letter, summed in shard.scatters[0].items():
             if letter in letters:
                 side = y.shape[whole.index(letter)]
                 x = lax.dynamic_slice_in_dim(

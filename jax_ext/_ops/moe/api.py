@@ -1,15 +1,18 @@
 """`moe.experts`."""
 
+import functools
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jax_ext._base.coercion import boolean, promoted
+from jax_ext._base.coercion import as_arrays, boolean, promoted
 from jax_ext._base.mesh_types import check_summed, vary_alike
 from jax_ext._base.numerics import default_precision
 from jax_ext._dispatch.residuals import named
+from jax_ext._ops.fp8 import mlp as in_fp8
 from jax_ext._ops.moe import arguments
 from jax_ext._ops.moe.activation import programs
 from jax_ext._ops.moe.layer import Arrays, ExpertsParams, Layout
@@ -23,9 +26,9 @@ def experts(
     x: ArrayLike,
     expert_ids: ArrayLike,
     weights: ArrayLike,
-    w_gate: ArrayLike,
-    w_up: ArrayLike | None,
-    w_down: ArrayLike,
+    w_gate: Any,
+    w_up: Any,
+    w_down: Any,
     *,
     activation: str | Callable[..., jax.Array] = "silu",
     b_gate: ArrayLike | None = None,
@@ -34,6 +37,7 @@ def experts(
     transposed: bool = False,
     interleaved: bool = False,
     expert_offset: ArrayLike | None = None,
+    fp8: in_fp8.Fp8 = False,
 ) -> jax.Array:
     """Each token's weighted sum of its experts' gated MLPs. No token is dropped.
 
@@ -57,6 +61,7 @@ def experts(
       interleaved: In fused weights and biases, the gate's and up's columns take turns.
       expert_offset: An integer, which may be traced. The weights then hold the experts from this
         one on.
+      fp8: As in `gated_mlp`. Frozen `(values, scales)` are always `(E, N, H)` and `(E, H, N)`.
     """
     is_fused = w_up is None
     if boolean(f"{_NAME}'s interleaved", interleaved) and not is_fused:
@@ -69,22 +74,46 @@ def experts(
         "interleaved" if interleaved else "concatenated" if is_fused else "separate",
         boolean(f"{_NAME}'s transposed", transposed),
     )
-    optional = {"w_up": w_up, "b_gate": b_gate, "b_up": b_up, "b_down": b_down}
-    given = {"x": x, "w_gate": w_gate, "w_down": w_down}
-    given |= {name: value for name, value in optional.items() if value is not None}
+    matrices = {"w_gate": w_gate, "w_up": w_up, "w_down": w_down}
+    biases = {"b_gate": b_gate, "b_up": b_up, "b_down": b_down}
+    biases = {name: value for name, value in biases.items() if value is not None}
+    ids = arguments.local_ids(_NAME, expert_ids, expert_offset)
+    routing = {"ids": ids, "weights": arguments.router_weights(_NAME, weights, ids.shape)}
+    run = functools.partial(_in_16_bits, layout, activation, routing, biases)
+    if not in_fp8.is_wanted(_NAME, fp8, *matrices.values()):
+        return named(f"jax_ext.{_NAME}", run(x, **matrices))
+
+    letters = {name: layout.letters(name).replace("h", "k") for name in matrices}
+    layer = in_fp8.Mlp(_NAME, run, x, matrices, letters)
+    routed = {name: ("tc", value) for name, value in routing.items()}
+    arrays = dict(zip(biases, map(jnp.asarray, as_arrays(_NAME, **biases)), strict=True))
+    if b_gate is not None:
+        sides = layer.sides | {"p": 2}
+        arrays["b_gate"] = arrays["b_gate"].reshape([sides[x] for x in layout.letters("b_gate")])
+        routed |= {
+            x: ("gn", y) for x, y in zip(["b_gate", "b_up"], layout.pair(arrays, "b"), strict=True)
+        }
+    if b_down is not None:
+        routed["b_down"] = "gk", arrays["b_down"]
+    return named(f"jax_ext.{_NAME}", layer.run(activation, fp8, routed=routed))
+
+
+def _in_16_bits(
+    layout: Layout, activation: Any, routing: Arrays, biases: Any, x: Any, **weights: Any
+) -> Any:
+    given = {"x": x, **weights, **biases}
+    given = {name: y for name, y in given.items() if y is not None or name != "w_up"}
     arrays = dict(zip(given, promoted(_NAME, **given), strict=True))
     arguments.check_floats(_NAME, arrays["x"])
-    arrays["ids"] = ids = arguments.local_ids(_NAME, expert_ids, expert_offset)
-    arguments.check_tokens(_NAME, arrays["x"], ids.shape)
-    arrays["weights"] = arguments.router_weights(_NAME, weights, ids.shape)
-    arrays = _in_layout(arrays, layout)
+    arguments.check_tokens(_NAME, arrays["x"], routing["ids"].shape)
+    arrays = _in_layout(arrays | routing, layout)
     check_summed(_NAME, [*arrays.values()])
     arrays = dict(zip(arrays, vary_alike([*arrays.values()]), strict=True))
 
     params = ExpertsParams(layout, *programs(activation), default_precision(), (*arrays,), ("y",))
-    if not (ids.size and arrays["w_down"].size):
+    if not (routing["ids"].size and arrays["w_down"].size):
         return jnp.zeros_like(arrays["x"])
-    return named(f"jax_ext.{_NAME}", bind_experts(arrays, params)["y"])
+    return bind_experts(arrays, params)["y"]
 
 
 def _in_layout(arrays: Arrays, layout: Layout) -> Arrays:

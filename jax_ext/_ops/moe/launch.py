@@ -13,8 +13,7 @@ from jax import lax
 
 from jax_ext._compiler.headers import KERNELS
 from jax_ext._gemm import mixed
-from jax_ext._gemm.epilogue import codegen
-from jax_ext._gemm.epilogue.function import PIECE_COLUMNS, kernel_after
+from jax_ext._gemm.epilogue.function import PIECE_COLUMNS, with_program
 from jax_ext._gemm.epilogue.program import Program
 from jax_ext._gemm.gathered import Gathered, Operands, Rows
 from jax_ext._gemm.transposed import Transposed
@@ -152,10 +151,8 @@ def backward(arrays: Arrays, params: ExpertsParams) -> Arrays:
 
 
 def _with_program(program: Program, inputs: int, name: str, describe: Callable[..., Launch]) -> Any:
-    header = '#include "jax_ext/gemm/epilogue/scalars.h"\n'
-    function = codegen.scalar_function(program, [_FLOAT32] * inputs)
     file = KERNELS / f"moe/{name}.cu"
-    return kernel_after(header + function, file, f"jax_ext_experts_{name}", describe)
+    return with_program(program, inputs, file, f"jax_ext_experts_{name}", describe)
 
 
 def _up(

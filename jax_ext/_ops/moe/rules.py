@@ -9,8 +9,6 @@ from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 from jax.interpreters import ad
 from jax.sharding import reshard
 
@@ -25,6 +23,7 @@ from jax_ext._dispatch.sharding.splits import Shard
 from jax_ext._gemm.launch import why_no_gemm
 from jax_ext._ops.moe import launch, reference
 from jax_ext._ops.moe.layer import KEPT, Arrays, ExpertsParams
+from jax_ext._ops.moe.shards import on_own_experts
 from jax_ext._ops.moe.sorting import why_no_sort
 
 
@@ -93,26 +92,15 @@ def _rule(*_: Any, params: ExpertsParams) -> str:
 def _on_shard(
     shard: Shard, _: Callable[..., Results], *operands: Any, params: ExpertsParams, batches: Batches
 ) -> Results:
-    arrays = _by_name(operands, params)
-    held = shard.sides["g"] // shard.parts.get("g", 1)
-    if "g" in shard.parts:
-        arrays["ids"] = jnp.maximum(arrays["ids"], -1) - shard.part("g") * held
-        params = params._replace(clears=True)  # The devices' pre-activations are added up.
+    # Devices that share the experts add up their pre-activations.
+    own = params._replace(clears=params.clears or "g" in shard.parts)
 
-    def once(x: jax.Array) -> jax.Array:
-        """b_down has no width, so only one of the width's parts may count it."""
-        return (
-            jnp.where(shard.part("n") == 0, x, np.zeros((), x.dtype)) if "n" in shard.parts else x
-        )
+    def run(arrays: Arrays) -> Arrays:
+        leaves = vary_alike([*arrays.values()])
+        parts = experts_p.bind(*leaves, params=own, batches=batches, sharding=None)
+        return dict(zip(params.results, parts, strict=True))
 
-    if "b_down" in arrays:
-        arrays["b_down"] = once(arrays["b_down"])
-    parts = experts_p.bind(
-        *vary_alike([*arrays.values()]), params=params, batches=batches, sharding=None
-    )
-    found = dict(zip(params.results, parts, strict=True))
-    if "b_down" in found:
-        found["b_down"] = once(found["b_down"])
+    found = on_own_experts(shard, _by_name(operands, params), run)
     return [shard.total(x, at) if shard.total else x for at, x in enumerate(found.values())]
 
 

@@ -9,13 +9,12 @@ import numpy as np
 import pytest
 from support.arrays import assert_equal, poisoned, whole_numbers
 from support.grouped import exact_fp8, random_sizes
-from support.kernels import machine_code, spills
+from support.kernels import assert_pipelined, machine_code
 
 import jax_ext
 from jax_ext._gemm.config import Problem, Tiling
 from jax_ext._gemm.search import whole_tilings
 from jax_ext._gemm.transposed import RowTiling
-from jax_ext._ops.fp8.launch import _TILES, multiply_scaled
 from jax_ext._ops.gated_matmul import launch as gated
 from jax_ext._ops.gated_matmul.reference import GatedParams
 from jax_ext._ops.ragged_dot.launch import GroupedParams, multiply_rows
@@ -27,7 +26,6 @@ BF16, F32 = np.dtype(jnp.bfloat16), np.dtype(np.float32)
 
 ROW_TILINGS = [RowTiling(*pair) for pair in itertools.product([64, 128, 256], [1, 2])]
 OUTER_TILINGS = list(whole_tilings(Problem(4096, 4096, 4096)))
-FP8_TILINGS = [Tiling(*tile, *cluster) for tile in _TILES for cluster in [(2, 1), (1, 2), (1, 1)]]
 
 
 def name(tiling):
@@ -98,21 +96,6 @@ def test_outer(tiling):
         assert_equal(wide, grouped_outer(a, b, sizes))
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("tiling", FP8_TILINGS, ids=name)
-@pytest.mark.parametrize("grouped", [True, False])
-def test_fp8(tiling, grouped):
-    rng = np.random.default_rng(FP8_TILINGS.index(tiling))
-    for dtype, (rows, k, n, sizes) in zip(
-        [BF16, F32], problems(rng, 9 if grouped else 1), strict=True
-    ):
-        x, w = exact_fp8(rng, (rows, k), (1, 128)), exact_fp8(rng, (len(sizes), n, k), (128, 128))
-        run = functools.partial(multiply_scaled, dtype=dtype, tiling=tiling)
-        wide = dequantized(*x, (1, 128)), dequantized(*w, (128, 128)).mT
-        want = grouped_product(*wide, sizes if grouped else [rows])
-        assert_equal(poisoned(run, *x, *w, [sizes] if grouped else []), want.astype(dtype))
-
-
 @pytest.mark.parametrize("seed", range(8))
 def test_random_shapes_with_the_chosen_tilings(platform, seed):
     rng = np.random.default_rng(seed)
@@ -131,13 +114,6 @@ def test_random_shapes_with_the_chosen_tilings(platform, seed):
     a, b = exact_fp8(rng, (rows, k), (1, 128)), exact_fp8(rng, (n, k), (128, 128))
     want = dequantized(*a, (1, 128)) @ dequantized(*b, (128, 128)).T
     assert_equal(poisoned(jax_ext.fp8.matmul, a, b), want.astype(BF16))
-
-
-def assert_pipelined(code):
-    assert not spills(code)
-    assert "UTMALDG" in code
-    # ptxas waits after every instruction when it serialises them.
-    assert code.count("GMMA.") > 2 * code.count("WARPGROUP.DEPBAR") > 0
 
 
 X = jax.ShapeDtypeStruct((8192, 2048), BF16)
@@ -161,10 +137,3 @@ def test_rows_neither_spill_nor_serialise(params):
 def test_outer_neither_spills_nor_serialises(dtype):
     run = functools.partial(contract_rows, held=8, tiling=Tiling(128, 256, 2), dtype=dtype)
     assert_pipelined(machine_code(run, X, X, [SIZES]))
-
-
-@pytest.mark.parametrize("dtype", [BF16, F32])
-def test_fp8_neither_spills_nor_serialises(dtype):
-    run = functools.partial(multiply_scaled, dtype=dtype, tiling=FP8_TILINGS[0])
-    operands = *exact_fp8(0, (256, 256), (1, 128)), *exact_fp8(0, (256, 256), (128, 128))
-    assert_pipelined(machine_code(run, *operands, []))

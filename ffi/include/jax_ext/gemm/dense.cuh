@@ -64,16 +64,22 @@ struct DenseMainloop : WholeTiles<Config> {
   const Dense<Config>& product;
 };
 
+template <typename Config>
+__device__ __forceinline__ auto dense_scheduler(const DenseTiles& tiles,
+                                                const SharedTiles& shared) {
+  if constexpr (Config::kStreamK) {
+    return StreamKScheduler<Config>(tiles, shared);
+  } else if constexpr (Config::kSplitK > 1) {
+    return SplitKScheduler<Config>(tiles);
+  } else {
+    return DenseScheduler<Config>(tiles);
+  }
+}
+
 template <typename Config, typename Epilogue>
 __device__ __forceinline__ void run(const Dense<Config>& product, Epilogue epilogue) {
-  const DenseMainloop<Config> mainloop(product);
-  if constexpr (Config::kStreamK) {
-    run<Config>(StreamKScheduler<Config>(product.tiles, product.shared), mainloop, epilogue);
-  } else if constexpr (Config::kSplitK > 1) {
-    run<Config>(SplitKScheduler<Config>(product.tiles), mainloop, epilogue);
-  } else {
-    run<Config>(DenseScheduler<Config>(product.tiles), mainloop, epilogue);
-  }
+  run<Config>(dense_scheduler<Config>(product.tiles, product.shared),
+              DenseMainloop<Config>(product), epilogue);
 }
 
 }  // namespace jax_ext::gemm

@@ -128,20 +128,26 @@ class Producer {
 
   // Loads B's tile, beside an A that is gathered.
   __device__ __forceinline__ void load_step(Operand b) {
-    fill_step(sizeof(Pipeline<Config>::Stage::b), [&](auto& stage, Mbarrier& loaded) {
-      load<Config::kMajorB, Config::kTileN, Config::kClusterM, Config::kEvictB>(
-          stage.b[0], b, loaded, coord_.row, coord_.column_mask());
-    });
+    fill_step(sizeof(Pipeline<Config>::Stage::b),
+              [&](auto& stage, Mbarrier& loaded) { load_b(stage.b[0], b, loaded); });
   }
 
   // Loads both tiles. `bytes` is less than a stage if a box was cut down to a short operand.
   __device__ __forceinline__ void load_step(int bytes, Operand a, Operand b) {
     fill_step(bytes, [&](auto& stage, Mbarrier& loaded) {
-      load<Config::kMajorA, Config::kTileM, Config::kClusterN, Config::kEvictA>(
-          stage.a[0], a, loaded, coord_.column, coord_.row_mask());
-      load<Config::kMajorB, Config::kTileN, Config::kClusterM, Config::kEvictB>(
-          stage.b[0], b, loaded, coord_.row, coord_.column_mask());
+      load_a(stage.a[0], a, loaded), load_b(stage.b[0], b, loaded);
     });
+  }
+
+  // For a `fill`: this block's share of a tile.
+  __device__ __forceinline__ void load_a(unsigned char* tile, Operand a, Mbarrier& loaded) const {
+    load<Config::kMajorA, Config::kTileM, Config::kClusterN, Config::kEvictA>(
+        tile, a, loaded, coord_.column, coord_.row_mask());
+  }
+  template <int kExtent = Config::kTileN>
+  __device__ __forceinline__ void load_b(unsigned char* tile, Operand b, Mbarrier& loaded) const {
+    load<Config::kMajorB, kExtent, Config::kClusterM, Config::kEvictB>(tile, b, loaded, coord_.row,
+                                                                       coord_.column_mask());
   }
 
   // In a cluster of several rows and columns, only the last step may be empty. With no load to wait
@@ -218,6 +224,16 @@ class Consumer {
   __device__ __forceinline__ int await_stage() {
     pipeline_.barriers.loaded[pipeline_.stage].wait(pipeline_.parity);
     return pipeline_.stage;
+  }
+
+  // The stage that `await_stage` will name.
+  __device__ __forceinline__ int next_stage() const { return pipeline_.stage; }
+
+  // Whether the stage after that needs no `await_stage`.
+  __device__ __forceinline__ bool has_following_stage() const {
+    Pipeline<Config> ahead = pipeline_;
+    ahead.advance();
+    return ahead.barriers.loaded[ahead.stage].has_ended(ahead.parity);
   }
 
   __device__ __forceinline__ Stage& stage(int index) const { return pipeline_.stages[index]; }

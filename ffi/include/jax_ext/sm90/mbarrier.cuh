@@ -72,6 +72,19 @@ class Mbarrier {
     }
   }
 
+  // Whether `wait` would return at once. If so, this stands for it.
+  __device__ __forceinline__ bool has_ended(uint32_t parity) {
+    uint32_t done;
+    asm volatile(
+        "{ .reg .pred done;\n"
+        "  mbarrier.test_wait.parity.shared::cta.b64 done, [%1], %2;\n"
+        "  selp.u32 %0, 1, 0, done; }"
+        : "=r"(done)
+        : "r"(address()), "r"(parity)
+        : "memory");
+    return done;
+  }
+
   __device__ __forceinline__ uint32_t address() const { return shared_address(this); }
 
  private:

@@ -1,6 +1,7 @@
-"""Block-scaled fp8, on the CPU by lax and on the GPU by the kernel."""
+"""`fp8.matmul`, on the CPU by lax and on the GPU by the kernel."""
 
 import functools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -14,46 +15,7 @@ from support.kernels import lower_for_gpu
 from jax_ext import fp8
 from jax_ext._testing.cases.fp8 import ROWS, WEIGHTS, dequantized
 from jax_ext._testing.cases.ragged_dot import grouped_product
-
-
-def uneven(seed, shape):
-    """Normal numbers whose size changes along both of the last dimensions."""
-    rng = np.random.default_rng(seed)
-    down, across = (np.repeat(np.exp(rng.normal(size=n // 50 + 1)), 50)[:n] for n in shape[-2:])
-    return np.float32(rng.standard_normal(shape) * down[:, None] * across)
-
-
-@pytest.mark.parametrize("block", [ROWS, WEIGHTS], ids=str)
-@pytest.mark.parametrize("shape", [(128, 256), (130, 300), (2, 5, 7)], ids=str)
-def test_quantize(platform, block, shape):
-    x = uneven(0, shape)
-    values, scales = map(np.asarray, jax.jit(fp8.quantize, static_argnums=1)(x, block))
-    assert (values.shape, values.dtype, scales.dtype) == (shape, jnp.float8_e4m3fn, np.float32)
-    for *leading, down, across in np.ndindex(scales.shape):
-        part = x[*leading, down * block[0] :, across * 128 :][: block[0], :128]
-        np.testing.assert_allclose(scales[*leading, down, across], abs(part).max() / 448, 1e-6)
-    # Half a unit in the last of four bits, or of the smallest subnormal.
-    bound = np.maximum(abs(x) / 16, dequantized(np.full(shape, 2.0**-10), scales, block))
-    assert np.all(abs(dequantized(values, scales, block) - x) <= bound * 1.001)
-
-
-def test_quantize_on_an_explicit_mesh():
-    x = uneven(0, (8, 256))
-    want = fp8.quantize(x)
-    with jax.set_mesh(jax.make_mesh((4,), ("x",), devices=jax.devices("cpu"))):
-        by_rows = jax.device_put(x, P("x"))
-        assert_equal(fp8.quantize(by_rows, [1, 128]), want)
-        with pytest.raises(ValueError, match=r"quantize takes whole arrays.*shard_map"):
-            fp8.quantize(by_rows, WEIGHTS)
-
-
-def test_quantize_extremes(platform):
-    largest = np.finfo(np.float32).max
-    x = np.float32([[0, 0], [largest, -largest], [1e-37, 0], [1, np.nan], [1, np.inf]])
-    with np.errstate(all="ignore"):
-        back = dequantized(*map(np.asarray, fp8.quantize(x)), ROWS)
-    np.testing.assert_allclose(back[:3], x[:3], rtol=1 / 16)
-    assert np.isnan(back[3:]).all()
+from ops.fp8.recipe import uneven
 
 
 @pytest.mark.parametrize(
@@ -103,7 +65,7 @@ def test_takes_a_checkpoint_as_it_is_stored():
     text = lower_for_gpu(
         fp8.matmul, exact_fp8(0, (64, 256), ROWS), exact_fp8(1, (576, 256), WEIGHTS)
     )
-    assert text.count("stablehlo.") == text.count("@jax_ext_launch") == 1
+    assert re.findall(r"stablehlo\.(?!reshape)\w+", text) == ["stablehlo.custom_call"]
 
 
 def test_has_no_derivative():

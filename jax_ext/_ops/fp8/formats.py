@@ -1,0 +1,75 @@
+"""Block-scaled e4m3 arrays."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Self
+
+import jax.numpy as jnp
+import numpy as np
+
+from jax_ext._base.coercion import as_arrays
+from jax_ext._base.numerics import ceil_div
+from jax_ext._gemm.groups import RowGroups
+
+BLOCK = 128
+
+type Block = Sequence[int]
+
+E4M3 = np.dtype(jnp.float8_e4m3fn)
+OF_ROWS, OF_WEIGHTS = (1, BLOCK), (BLOCK, BLOCK)
+
+
+class Scaled(NamedTuple):
+    """An element stands for its value times its block's scale."""
+
+    values: Any
+    scales: Any
+
+    def swapped(self) -> Self:
+        """The transpose of weights."""
+        return type(self)(self.values.mT, self.scales.mT)
+
+
+class Weights(NamedTuple):
+    """Weights that are quantised ahead of their uses. Only `quantize_weights` makes them.
+
+    Attributes:
+      master: The array that they came from. In a gradient, this is the part that counts.
+      straight: Its values and scales, in blocks of 128x128.
+      transposed: The same with the last two dimensions swapped.
+    """
+
+    master: Any
+    straight: Any
+    transposed: Any
+
+
+class Rows(NamedTuple):
+    """The rows of a layer's products."""
+
+    groups: RowGroups = ()
+    choices: Any = None  # Of experts: for each row, which of the tokens' choices it is.
+
+
+def scales_shape(shape: tuple[int, ...], block: Block) -> tuple[int, ...]:
+    return (*shape[:-2], *map(ceil_div, shape[-2:], block[-len(shape) :]))
+
+
+def checked_pair(operation: str, argument: str, pair: Any, block: Block) -> Scaled:
+    subject, fix = f"{operation}'s {argument}", f"use fp8.quantize({argument}, {block})"
+    if not isinstance(pair, tuple | list) or len(pair) != 2:
+        raise TypeError(f"{subject} is not a pair of values and scales; {fix}")
+    named = {f"{argument}[{at}]": part for at, part in enumerate(pair)}
+    values, scales = map(jnp.asarray, as_arrays(operation, **named))
+    if (values.dtype, scales.dtype) != (E4M3, np.float32):
+        raise TypeError(
+            f"{subject} has {values.dtype} values and {scales.dtype} scales, but they must be "
+            f"{E4M3} and float32; convert them, or {fix}"
+        )
+    if block == OF_WEIGHTS and values.ndim < 2:
+        raise TypeError(f"{subject} has values of shape {values.shape}; pass a matrix")
+    if scales.shape != (wanted := scales_shape(values.shape, block)):
+        raise TypeError(
+            f"{subject} has values of shape {values.shape}, which need scales of shape {wanted}, "
+            f"not {scales.shape}; {fix}"
+        )
+    return Scaled(values, scales)
