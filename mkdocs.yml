@@ -55,6 +55,7 @@ nav:
       - docs/guides/matrix-multiplication.md
       - docs/guides/epilogues.md
       - docs/guides/mixture-of-experts.md
+      - docs/guides/fp8.md
       - docs/guides/built-in-collectives.md
       - docs/guides/fused-operations.md
       - docs/guides/writing-kernels.md
@@ -78,6 +79,7 @@ nav:
       - docs/design/architecture.md
       - docs/design/gemm.md
       - docs/design/moe.md
+      - docs/design/fp8.md
       - docs/design/collectives.md
       - docs/design/fused-kernels.md
       - docs/design/program-format.md

@@ -44,14 +44,15 @@ ROUTINGS = ("uniform", "skewed")
 DECODED_TOKENS, BANDWIDTH_TARGET, TEMPORARIES_TARGET = (1, 8, 64, 256), 0.92, 2113 // 2
 
 
+def normal(*sides: int, fan_in: int = 1) -> jax.Array:
+    """PyTorch makes it, as XLA would compile a program for each shape."""
+    x = torch.empty(sides, dtype=torch.bfloat16, device="cuda").normal_(std=fan_in**-0.5)
+    torch.cuda.synchronize()
+    return jnp.from_dlpack(x)
+
+
 def seeded(shape: Shape) -> tuple[Layer, jax.Array]:
-    """With a cotangent. PyTorch makes them, as XLA would compile a program for each."""
-
-    def normal(*sides: int, fan_in: int = 1) -> jax.Array:
-        x = torch.empty(sides, dtype=torch.bfloat16, device="cuda").normal_(std=fan_in**-0.5)
-        torch.cuda.synchronize()
-        return jnp.from_dlpack(x)
-
+    """With a cotangent."""
     torch.manual_seed(0)
     x, *weights = (
         normal(*y.shape, fan_in=y.shape[-2] if at else 1) for at, y in enumerate(types(shape))

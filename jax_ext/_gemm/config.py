@@ -30,6 +30,7 @@ class Problem(NamedTuple):
     summed_batches: int = 1  # Products that add up to one matrix of the result.
     transpose_a: bool = False
     transpose_b: bool = False
+    is_block_scaled: bool = False  # Of e4m3, in which two elements count as one.
 
     @property
     def steps(self) -> int:

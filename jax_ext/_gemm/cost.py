@@ -25,6 +25,8 @@ def estimated_microseconds(problem: Problem, tiling: Tiling, multiprocessors: in
     # A step waits for the tensor cores, its rows or a free stage. A tile ends with its store.
     rows = sum(load.rows for load in tiling.loads(problem))
     multiplying = 0.593 * area + rows / 14_200
+    if problem.is_block_scaled:  # A warpgroup on its own cannot multiply while it scales.
+        multiplying = max(0.745 * area, 0.12 + tiling.n / 640)
     step = max(multiplying, rows / (1100 if multicasts else 1250), 1.03 / tiling.stages)
     in_blocks = in_a_block * step + waves * (0.175 + 0.944 * area)
 

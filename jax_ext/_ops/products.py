@@ -76,3 +76,4 @@ PRODUCTS = {
 }
 
 flops.multiplications.update({key: product.multiplications for key, product in PRODUCTS.items()})
+flops.multiplications[fp8.quantize_p] = lambda *_, **__: 0

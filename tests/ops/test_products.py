@@ -82,5 +82,5 @@ def test_flops_reach_xla_and_explain(name):
     text = lower_for_gpu(function, *operands)
     declared = re.findall(r'cost_estimate_json = "\{\\22flops\\22: (\d+)\}"', text)
     assert len(declared) == text.count("cubin = ") and sum(map(int, declared)) == want
-    (call,) = jax_ext.explain(function, *operands)
+    *_, call = jax_ext.explain(function, *operands)
     assert call.flops == want and f"{want:,} FLOPs" in str(call)

@@ -18,12 +18,20 @@ struct NarrowPatch {
     return eight;
   }
 
-  // The values from `count` on become zero, whatever they were.
-  __device__ __forceinline__ void set_row(int i, const Eight<float>& eight, int count = kPatch) {
+  __device__ __forceinline__ void set_row(int i, const Eight<float>& eight) {
 #pragma unroll
     for (int j = 0; j < kPatch / 2; ++j) {
-      const uint32_t mask = 2 * j + 1 < count ? ~0u : 2 * j < count ? 0xffff : 0;
-      words[i][j] = round_pair<__nv_bfloat16>(eight[2 * j], eight[2 * j + 1]) & mask;
+      words[i][j] = round_pair<__nv_bfloat16>(eight[2 * j], eight[2 * j + 1]);
+    }
+  }
+
+  // All but so many rows and columns become zero, whatever they were.
+  __device__ __forceinline__ void crop(int rows, int columns) {
+#pragma unroll
+    for (int j = 0; j < kPatch / 2; ++j) {
+      const uint32_t mask = 2 * j + 1 < columns ? ~0u : 2 * j < columns ? 0xffff : 0;
+#pragma unroll
+      for (int i = 0; i < kPatch; ++i) words[i][j] &= i < rows ? mask : 0;
     }
   }
 

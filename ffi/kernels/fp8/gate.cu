@@ -24,15 +24,16 @@ struct Gate : QuantizingEpilogue<Tiling, POWER_OF_TWO> {
     if constexpr (HAS_BIASES) add_biases(pair[0], 0, work), add_biases(pair[1], 1, work);
 
     Patch hidden;
-    const int columns = work.columns - Patch::column();
 #pragma unroll
     for (int i = 0; i < kPatch; ++i) {
       const Eight<float> gate = pair[0].row(i), up = pair[1].row(i);
 #pragma unroll
-      for (int j = 0; j < kPatch; ++j) {
-        float value;
-        apply(gate[j], up[j], value);
-        hidden.rows[i][j] = j < columns ? value : 0;
+      for (int j = 0; j < kPatch; ++j) apply(gate[j], up[j], hidden.rows[i][j]);
+    }
+    if (work.columns < kBlock) {
+#pragma unroll
+      for (int i = 0; i < kPatch * kPatch; ++i) {
+        if (Patch::column() + i % kPatch >= work.columns) hidden.rows[i / kPatch][i % kPatch] = 0;
       }
     }
     by_rows(hidden, arrays.hidden, rows_of(work), work.column);

@@ -27,10 +27,11 @@ struct Derivative : QuantizingEpilogue<Tiling, POWER_OF_TWO> {
   __device__ __forceinline__ void start(const Work& work) const {
     const int row = kept_rows(work, arrays.choices).own, across = threadIdx.x % 2 * kBlock;
     if (row < 0 || across >= work.columns) return;
+    auto prefetch = [](const void* line) { asm volatile("prefetch.global.L2 [%0];" ::"l"(line)); };
 #pragma unroll
     for (const ByRows& kept : arrays.kept) {
-      const auto* line = kept.values + int64_t{row} * kept.stride + work.column + across;
-      asm volatile("prefetch.global.L2 [%0];" ::"l"(line));
+      prefetch(kept.values + int64_t{row} * kept.stride + work.column + across);
+      prefetch(&kept.scale(row, work.column + across));
     }
   }
 
@@ -81,9 +82,10 @@ struct Derivative : QuantizingEpilogue<Tiling, POWER_OF_TWO> {
         if (j < columns) dots[i] += product[j] * values[j];
         values[j] *= weight;
       }
-      const int count = i < rows ? columns : 0;
-      hidden.set_row(i, values, count);
-      d_pair[0].set_row(i, d_gate, count), d_pair[1].set_row(i, d_up, count);
+      hidden.set_row(i, values), d_pair[0].set_row(i, d_gate), d_pair[1].set_row(i, d_up);
+    }
+    if (work.rows < kBlock || work.columns - across < kBlock) {
+      hidden.crop(rows, columns), d_pair[0].crop(rows, columns), d_pair[1].crop(rows, columns);
     }
     if constexpr (HAS_WEIGHTS) {
       const float dot = along_rows(dots, [](float a, float b) { return a + b; }).own;

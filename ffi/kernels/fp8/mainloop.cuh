@@ -13,28 +13,41 @@ namespace jax_ext::gemm {
 // four steps, and do so four steps ahead.
 template <typename T, int kCount>
 struct StepScales {
-  __device__ __forceinline__ void start() { read(now, 0), read(next, 4); }
+  __device__ __forceinline__ void start() {
+#pragma unroll
+    for (const T*& source : sources) asm("" : "+l"(source));  // Or it is worked out for each load.
+    read(next, 0), leave(-1);
+  }
 
   __device__ __forceinline__ float at(int i, int step) const {
-    return __shfl_sync(~0u, float(now[i]), step, 4);
+    return __uint_as_float(__shfl_sync(~0u, now[i], step, 4) << 8 * (4 - sizeof(T)));
   }
 
   __device__ __forceinline__ void leave(int step) {
-    if (step % 4 < 3) return;
+    if (~step & 3) return;
+    // ptxas would load first, and then wait for that to move the result. So the loads depend on
+    // the moves, through a zero that it does not know.
+    uint32_t zero = threadIdx.y;
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) now[i] = next[i];
-    read(next, step + 5);
+    for (int i = 0; i < kCount; ++i) now[i] = next[i] + zero, zero &= now[i];
+    read(next, step + 5 + zero);
   }
 
-  __device__ __forceinline__ void read(T* to, int step) const {
-    const int64_t mine = int64_t{min(step + int(threadIdx.x % 4), steps - 1)} * stride;
+  __device__ __forceinline__ void read(uint32_t* to, int step) const {
+    const int mine = min(step + int(threadIdx.x % 4), steps - 1) * stride;
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) to[i] = __ldg(sources[i] + mine);
+    for (int i = 0; i < kCount; ++i) {
+      if constexpr (sizeof(T) == 2) {
+        asm("ld.global.nc.u16 %0, [%1];" : "=r"(to[i]) : "l"(sources[i] + mine));
+      } else {
+        to[i] = __float_as_uint(__ldg(sources[i] + mine));
+      }
+    }
   }
 
   int steps, stride;
   const T* sources[kCount];
-  T now[kCount], next[kCount];
+  uint32_t now[kCount], next[kCount];  // Words, as converting one would wait for it.
 };
 
 // One of a thread's two rows. Those past the edge take the last one's scales.
@@ -47,45 +60,31 @@ __device__ __forceinline__ int row_for_scales(const Work& work, int which) {
 template <typename Config>
 constexpr int kPartColumns = Config::kTileN > 192 ? kBlock : Config::kTileN;
 
-// `scales.factors(part, step, stage)` gives a function of a value's index in that part.
+// `scales.prepare(part, step, stage, sums)` gives a function that adds a product to that part's
+// sums.
 template <typename Config>
 __device__ __forceinline__ void add_blocks(Accumulator<Config::kTileN>& sum,
                                            Consumer<Config>& consumer, auto scales, int steps) {
   constexpr int kWidth = kPartColumns<Config>, kParts = Config::kTileN / kWidth;
   Accumulator<kWidth> part;
   bool is_loaded = false;
-#ifdef X_PING
-  if (consumer.warpgroup() == 1) asm volatile("bar.arrive 2, 256;");
-#endif
 #pragma unroll 1
   for (int step = 0; step < steps; ++step) {
     if (!is_loaded) consumer.await_stage();
     const int stage = consumer.next_stage();
 #pragma unroll
     for (int p = 0; p < kParts; ++p) {
-#ifdef X_PING
-      asm volatile("bar.sync %0, 256;" ::"r"(2 + consumer.warpgroup()));
-#endif
       consumer.start_mma(part, stage, false, p * kWidth);
-#ifdef X_PING
-      asm volatile("bar.arrive %0, 256;" ::"r"(3 - consumer.warpgroup()));
-#endif
       // All that can be is done before the wait: what follows it delays the next product.
-      const auto factor = scales.factors(p, step, stage);
-#ifndef X_NO_PEEK
+      float* sums = sum.values + p * part.kCount;
+      const auto add = scales.prepare(p, step, stage, sums);
       if (p == kParts - 1) is_loaded = consumer.has_following_stage();
-#endif
       wgmma_wait<0>(part);
       if (p == kParts - 1) __syncwarp(), consumer.leave_stage();
-#pragma unroll
-      for (int i = 0; i < part.kCount; ++i) {
-        sum.values[p * part.kCount + i] += factor(i) * part.values[i];
-      }
+      add(part.values);
     }
   }
-#ifdef X_PING
-  if (consumer.warpgroup() == 0) asm volatile("bar.sync 2, 256;");
-#endif
+  scales.finish(sum);
 }
 
 // The base of a main loop whose `Scales` are made of its operands and a tile.

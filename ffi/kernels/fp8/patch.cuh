@@ -91,19 +91,40 @@ __device__ __forceinline__ Eight<float> dequantized(const Packed<__nv_fp8_e4m3>&
   return eight;
 }
 
+// A branch would keep the next row's work from starting early.
+template <typename Words>
+__device__ __forceinline__ void store_if(bool is_inside, void* to, Words words) {
+  if constexpr (sizeof(Words) == 8) {
+    asm volatile(
+        "{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.v2.b32 [%1], {%2, %3}; }" ::"r"(
+            int(is_inside)),
+        "l"(to), "r"(words.x), "r"(words.y));
+  } else {
+    asm volatile(
+        "{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.v4.b32 [%1], {%2, %3, %4, %5}; }" ::"r"(
+            int(is_inside)),
+        "l"(to), "r"(words.x), "r"(words.y), "r"(words.z), "r"(words.w));
+  }
+}
+
 // A row-major array and its scales. Its rows are padded to 16 bytes.
 struct ByRows {
   // `row` is negative for none. `column` is the tile's.
   __device__ __forceinline__ void store(int row, int column, uint2 bytes) const {
-    column += Patch::column();
-    if (row >= 0 && column < stride) {
-      *reinterpret_cast<uint2*>(values + int64_t{row} * stride + column) = bytes;
-    }
+    store_if(has(row, column), at(row, column), bytes);
   }
   __device__ __forceinline__ Packed<__nv_fp8_e4m3> load(int row, int column) const {
-    column += Patch::column();
-    if (row < 0 || column >= stride) return {};
-    return load_packed<true>(values + int64_t{row} * stride + column);
+    Packed<__nv_fp8_e4m3> x{};
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p ld.global.nc.v2.b32 {%0, %1}, [%3]; }"
+                 : "+r"(x.words[0]), "+r"(x.words[1])
+                 : "r"(int(has(row, column))), "l"(at(row, column)));
+    return x;
+  }
+  __device__ __forceinline__ bool has(int row, int column) const {
+    return row >= 0 && column + Patch::column() < stride;
+  }
+  __device__ __forceinline__ __nv_fp8_e4m3* at(int row, int column) const {
+    return values + (column + Patch::column()) + int64_t{row} * stride;
   }
   __device__ __forceinline__ float& scale(int64_t row, int column) const {
     return scales[row * scales_stride + column / kBlock];
@@ -198,10 +219,8 @@ class Quantizer {
       const int line = four + lane() / 8, piece = lane() % 8, column = warp() * kWarpRows + line;
       const uint4 x =
           reinterpret_cast<const uint4*>(staging_[warp()].chunks[0][line])[piece ^ warp()];
-      if (column < columns && 16 * piece < bytes) {
-        reinterpret_cast<uint4*>(to + int64_t{column} * stride)[piece] =
-            four < kPatch ? x : uint4{x.z, x.w, x.x, x.y};
-      }
+      store_if(column < columns && 16 * piece < bytes, to + int64_t{column} * stride + 16 * piece,
+               four < kPatch ? x : uint4{x.z, x.w, x.x, x.y});
     }
   }
 

@@ -21,7 +21,7 @@ struct Source {
     for (int i = 0; i < kPatch; ++i) {
       const int row = rows[i];
       if (row >= 0 && column < columns) {
-        packed[i] = load_packed<!GATHERS>(values + int64_t{row} * columns + column);
+        packed[i] = load_packed<false>(values + int64_t{row} * columns + column);
       }
     }
     Patch patch;
@@ -68,7 +68,7 @@ struct Rows {
 
 // A block takes BAND tiles in a row. Gathered tokens come several times, so all blocks of a band
 // run together and find them in L2.
-extern "C" __global__ void __launch_bounds__(kPatchThreads, BLOCKS)
+extern "C" __global__ void __launch_bounds__(kPatchThreads, 2)
     jax_ext_fp8_quantize(const Source source, const ByRows by_rows, const ByTokens by_tokens,
                          const Rows rows) {
   __shared__ Tiles::Staging staging;
@@ -94,7 +94,7 @@ extern "C" __global__ void __launch_bounds__(kPatchThreads, BLOCKS)
 }
 
 // A block takes one tile of a stack of matrices.
-extern "C" __global__ void __launch_bounds__(kPatchThreads, BLOCKS)
+extern "C" __global__ void __launch_bounds__(kPatchThreads, 2)
     jax_ext_fp8_quantize_weights(const Source source, const ByRows straight,
                                  const ByRows transposed, int rows, int columns) {
   __shared__ Tiles::Staging staging;

@@ -37,7 +37,7 @@ class RowScales {
     scales_.start();
   }
 
-  __device__ __forceinline__ auto factors(int part, int step, int) {
+  __device__ __forceinline__ auto prepare(int part, int step, int, float* sums) {
     if (part == 0) {
       const float of_rows[] = {scales_.at(0, step), scales_.at(1, step)};
 #pragma unroll
@@ -47,10 +47,15 @@ class RowScales {
       }
       scales_.leave(step);
     }
-    return [=, this](int i) {
-      return factors_[(part * kPartColumns<Config> + 2 * i) / kRun][i / 2 % 2];
+    return [=, this](const float* values) {
+#pragma unroll
+      for (int i = 0; i < kPartColumns<Config> / 2; ++i) {
+        sums[i] += factors_[(part * kPartColumns<Config> + 2 * i) / kRun][i / 2 % 2] * values[i];
+      }
     };
   }
+
+  __device__ __forceinline__ void finish(Accumulator<Config::kTileN>&) const {}
 
  private:
   // Tiles start at multiples of a run of columns, which so lies within one block.

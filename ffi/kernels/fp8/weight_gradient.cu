@@ -3,6 +3,7 @@
 #include <cuda_bf16.h>
 
 #include "jax_ext/gemm/dense.cuh"
+#include "jax_ext/gemm/epilogue/scalars.h"
 #include "jax_ext/gemm/epilogue/store.cuh"
 #include "jax_ext/gemm/scheduler/posted.cuh"
 #include "mainloop.cuh"
@@ -33,25 +34,98 @@ class Scales {
     rows_.start();
   }
 
-  __device__ __forceinline__ auto factors(int part, int step, int stage) {
+#ifdef X_UNITS
+  // A row's sums are kept in units of its scale, and change those while the product runs. So only
+  // the columns' scales are left for after it.
+  __device__ __forceinline__ auto prepare(int part, int step, int stage, float* sums) {
+    uint32_t pairs[kPairs];
+    // ptxas would move this past the wait for the product, but for a branch that it cannot remove.
+    if (rows_.stride > 0) {
+      read_columns(pairs, part, stage);
+      if (part == 0) move_to(step);
+#pragma unroll
+      for (int i = 0; i < 4 * kPairs; ++i) sums[i] *= ratios_[i / 2 % 2];
+    }
+    if (part == Tiling::kTileN / kPartColumns<Tiling> - 1) rows_.leave(step);
+    return [=, this](float* values) {
+      if (is_floored_) [[unlikely]] {
+#pragma unroll
+        for (int i = 0; i < 4 * kPairs; ++i) values[i] *= shortfalls_[i / 2 % 2];
+      }
+#pragma unroll
+      for (int i = 0; i < 4 * kPairs; ++i) sums[i] += of_column(pairs, i) * values[i];
+    };
+  }
+
+  // A unit far below the earlier ones would make the sums overflow.
+  __device__ __forceinline__ void move_to(int step) {
+    is_floored_ = false;
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const float scale = rows_.at(i, step), unit = scalars::maximum(scale, floors_[i]);
+      const float inverse = scalars::quick_inverse(unit);
+      ratios_[i] = units_[i] * inverse, shortfalls_[i] = scale * inverse;
+      is_floored_ |= scale < unit;
+      units_[i] = unit, floors_[i] = fmaxf(floors_[i], 0x1p-20f * unit);
+    }
+  }
+
+  __device__ __forceinline__ void finish(Accumulator<Tiling::kTileN>& sum) const {
+#pragma unroll
+    for (int i = 0; i < sum.kCount; ++i) sum.values[i] *= units_[i / 2 % 2];
+  }
+#else
+  __device__ __forceinline__ auto prepare(int part, int step, int stage, float* sums) {
+    uint32_t pairs[kPairs];
+#ifdef X_LATE
+    if (rows_.stride > 0)
+#endif
+      read_columns(pairs, part, stage);
     if (part == 0) {
       of_rows_[0] = rows_.at(0, step), of_rows_[1] = rows_.at(1, step);
       rows_.leave(step);
     }
-    constexpr int kPairs = kPartColumns<Tiling> / 8;
-    const volatile uint32_t* mine = column_scales(stage) + 4 * kPairs * part + threadIdx.x % 4;
-    uint32_t pairs[kPairs];
+    return [=, this](const float* values) {
 #pragma unroll
-    for (int i = 0; i < kPairs; ++i) pairs[i] = mine[4 * i];
-    return [=, this](int i) {
-      const uint32_t pair = pairs[i / 4];
-      return of_rows_[i / 2 % 2] * __uint_as_float(i % 2 ? pair & 0xffff0000 : pair << 16);
+      for (int i = 0; i < 4 * kPairs; ++i) {
+#ifdef X_ROWS_FIRST
+        sums[i] += of_rows_[i / 2 % 2] * values[i] * of_column(pairs, i);
+#else
+        sums[i] += of_rows_[i / 2 % 2] * of_column(pairs, i) * values[i];
+#endif
+      }
     };
   }
 
+  __device__ __forceinline__ void finish(Accumulator<Tiling::kTileN>&) const {}
+#endif
+
  private:
+  static constexpr int kPairs = kPartColumns<Tiling> / 8;
+
+  // All eight rows of a matrix are the same 16 bytes, which gives each lane its pair of those.
+  static __device__ __forceinline__ void read_columns(uint32_t* pairs, int part, int stage) {
+    const uint32_t* mine = column_scales(stage) + 4 * (kPairs * part + threadIdx.x % 32 / 8);
+#pragma unroll
+    for (int i = 0; i < kPairs; i += 4) {
+      asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                   : "=r"(pairs[i]), "=r"(pairs[i + 1]), "=r"(pairs[i + 2]), "=r"(pairs[i + 3])
+                   : "r"(shared_address(mine + 4 * i))
+                   : "memory");
+    }
+  }
+
+  static __device__ __forceinline__ float of_column(const uint32_t* pairs, int i) {
+    return __uint_as_float(i % 2 ? pairs[i / 4] & 0xffff0000 : pairs[i / 4] << 16);
+  }
+
   StepScales<__nv_bfloat16, 2> rows_;
+#ifdef X_UNITS
+  float units_[2] = {}, floors_[2] = {}, ratios_[2], shortfalls_[2];
+  bool is_floored_;
+#else
   float of_rows_[2];
+#endif
 };
 
 struct Mainloop : BlockScaled<Tiling, Operands, Scales> {

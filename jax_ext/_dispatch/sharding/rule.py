@@ -62,15 +62,17 @@ class Sharding(NamedTuple):
             result_type(operands, (*batched.result_sides(batches), *x.shape), x.dtype)
             for x in of_element(*batched.elements(operands, batches), params=params)
         ]
-        if sharding is None and not any(map(is_partitioned, operands)):
+        specs = self.specs(params) if self.specs else [None] * len(types)
+        if sharding is None and not any(specs) and not any(map(is_partitioned, operands)):
             return types
         subscripts = self._work(operands, params, batches).subscripts
         if sharding is not None:
             first = types[0].update(sharding=sharding)
             following = subscripts._replace(operands=subscripts.results[:1])
             return [first, *explicit.like_operands(following, [first], types)[1:]]
-        types = explicit.like_operands(subscripts, operands, types)
-        return [*map(explicit.ending_in, self.specs(params), types)] if self.specs else types
+        return [
+            *map(explicit.ending_in, specs, explicit.like_operands(subscripts, operands, types))
+        ]
 
     def lower(
         self,

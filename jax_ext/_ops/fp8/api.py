@@ -78,7 +78,8 @@ def quantize_weights(w: ArrayLike, *, power_of_two: bool = False) -> Weights:
       power_of_two: As in `quantize`.
 
     Returns:
-      A pytree that stands for `w` wherever a layer takes fp8 weights.
+      A pytree that stands for `w` wherever a layer takes fp8 weights. It is no parameter: update
+      `w`, and call this again.
     """
     master = weights.checked_floats("fp8.quantize_weights", "w", w)
     if master.ndim < 2:
@@ -86,7 +87,7 @@ def quantize_weights(w: ArrayLike, *, power_of_two: bool = False) -> Weights:
     check_summed("fp8.quantize_weights", [master])
     options = Options(boolean("fp8.quantize_weights's power_of_two", power_of_two))
     both = weights.quantized(lax.stop_gradient(master), "skn", ["straight", "transposed"], options)
-    return Weights(master, **both)
+    return Weights(master, **both, sides=master.shape[-2:])
 
 
 def matmul(

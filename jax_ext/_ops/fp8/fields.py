@@ -72,9 +72,10 @@ def sides_of(fields: Sequence[Field], arrays: Sequence[Any]) -> Sides:
     # Weights come first, as they show the rank of a stack.
     for field in sorted(fields, key=lambda x: not x.is_matrix):
         shape = jax.tree.leaves(named[field.name])[0].shape
-        ranks = [len(sides.get(x, "" if x in "st" else "1")) for x in field.letters]
-        spare = len(shape) - sum(ranks)
-        for letter, rank in zip(field.letters, ranks, strict=True):
+        # One letter at most has a rank that is not known yet.
+        ranks = {x: len(sides[x]) if x in sides else int(x not in "st") for x in field.letters}
+        spare = len(shape) - sum(ranks.values())
+        for letter, rank in ranks.items():
             rank += spare * (letter in "st" and letter not in sides)
             sides[letter], shape = shape[:rank], shape[rank:]
     return sides

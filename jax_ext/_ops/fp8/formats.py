@@ -1,8 +1,10 @@
 """Block-scaled e4m3 arrays."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -29,18 +31,41 @@ class Scaled(NamedTuple):
         return type(self)(self.values.mT, self.scales.mT)
 
 
-class Weights(NamedTuple):
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Weights:
     """Weights that are quantised ahead of their uses. Only `quantize_weights` makes them.
 
     Attributes:
       master: The array that they came from. In a gradient, this is the part that counts.
       straight: Its values and scales, in blocks of 128x128.
       transposed: The same with the last two dimensions swapped.
+      sides: Those two dimensions, as they were quantised.
     """
 
     master: Any
     straight: Any
     transposed: Any
+    sides: tuple[int, ...] = dataclasses.field(metadata={"static": True})
+
+
+class Forms(NamedTuple):
+    """What a layer was given of its weights. Any of these may be None."""
+
+    master: Any
+    straight: Any = None
+    transposed: Any = None
+
+    @property
+    def is_quantized(self) -> bool:
+        return bool(self.straight or self.transposed)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """Of the master, whether or not there is one."""
+        shape = jax.tree.leaves(self)[0].shape
+        is_swapped = self.master is None and not self.straight
+        return (*shape[:-2], *shape[:-3:-1]) if is_swapped else shape
 
 
 class Rows(NamedTuple):

@@ -10,17 +10,17 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 from jax.sharding import NamedSharding, PartitionSpec, reshard
 
 from jax_ext._base.mesh_types import vary_alike
-from jax_ext._base.numerics import DType
 from jax_ext._dispatch.primitives import Results, new_primitive
 from jax_ext._dispatch.sharding import explicit
 from jax_ext._gemm.groups import RowGroups
 from jax_ext._ops.fp8.fields import Field
-from jax_ext._ops.fp8.formats import Weights
+from jax_ext._ops.fp8.formats import Forms
 from jax_ext._ops.fp8.passes import Options
 from jax_ext._ops.fp8.rules import Lettered, bind
 from jax_ext._ops.fp8.weights import oriented, quantized
@@ -39,7 +39,7 @@ class Layer(NamedTuple):
 
 
 def apply(layer: Layer, operands: Lettered, groups: RowGroups) -> jax.Array:
-    """The operands have x, and `Weights` whose names start with w_ or are w."""
+    """The operands have x, and `Forms` whose names start with w_ or are w."""
     layer = layer._replace(letters=tuple((name, x[0]) for name, x in operands.items()))
     leaves, tree = jax.tree.flatten(({name: x[1] for name, x in operands.items()}, [*groups]))
     leaves = vary_alike([*map(_not_reduced, leaves)])
@@ -61,7 +61,7 @@ def _forward(
     """Also what the backward pass may need."""
     operands, saved = {}, {}
     for name, letters in layer.letters:
-        if isinstance(x := arrays[name], Weights):
+        if isinstance(x := arrays[name], Forms):
             both = oriented(x, letters, "n" if name == "w_down" else "k", keeps, layer.options)
         elif name == "x":
             both = [(letters, quantized(x, "tk", ["straight"], layer.options)["straight"])]
@@ -73,7 +73,8 @@ def _forward(
 
 
 def _plain(*leaves: jax.Array, layer: Layer, tree: Any) -> Results:
-    return [_forward(layer, *tree.unflatten(leaves), False)[0]]  # type: ignore[call-arg]
+    arrays, groups = tree.unflatten(leaves)
+    return [_forward(layer, arrays, groups, False)[0]]
 
 
 def _differentiable(*leaves: jax.Array, layer: Layer, tree: Any) -> Results:
@@ -96,7 +97,8 @@ def _differentiable(*leaves: jax.Array, layer: Layer, tree: Any) -> Results:
         operands = {"y": (layer.result.letters, cotangents[0])}
         operands |= {name: (own, x) for (_, name, own), x in sorted(by_key.items())}
         results = [_gradient(name, letters[name], types[name]) for name in wanted]
-        found = bind(layer.backward, operands, groups, results, layer.options) if results else {}
+        has_work = results and not isinstance(cotangents[0], SymbolicZero)
+        found = bind(layer.backward, operands, groups, results, layer.options) if has_work else {}
         # A gradient goes to an operand's first array, which for weights is their master.
         gradients = [
             None if at else found.get(name)
@@ -111,7 +113,7 @@ def _differentiable(*leaves: jax.Array, layer: Layer, tree: Any) -> Results:
 
 
 def _is_wanted(layer: Layer, name: str, is_varied: Any, aval: Any) -> bool:
-    if not isinstance(aval, Weights):
+    if not isinstance(aval, Forms):
         return bool(is_varied) and jnp.issubdtype(aval.dtype, jnp.floating)
     if aval.master is None and any(jax.tree.leaves(is_varied)):
         raise TypeError(
@@ -122,10 +124,9 @@ def _is_wanted(layer: Layer, name: str, is_varied: Any, aval: Any) -> bool:
 
 
 def _gradient(name: str, letters: str, aval: Any) -> Field:
-    aval = aval.master if isinstance(aval, Weights) else aval
-    dtype: DType = aval.dtype
+    aval = aval.master if isinstance(aval, Forms) else aval
     sharding = explicit.sharding_of(aval)
-    return Field(name, letters, dtype, sharding and PartitionSpec(*sharding.spec.partitions))
+    return Field(name, letters, aval.dtype, sharding.spec if sharding else None)
 
 
 def _jvp(primals: Results, tangents: Sequence[Any], **static: Any) -> Any:
@@ -139,6 +140,8 @@ def _jvp(primals: Results, tangents: Sequence[Any], **static: Any) -> Any:
 
 def _batch(leaves: Results, dims: Sequence[int | None], *, layer: Layer, tree: Any) -> Any:
     """More tokens, if only they are mapped."""
+    if all(dim is None for dim in dims):
+        return _layer_p.bind(*leaves, layer=layer, tree=tree), [None]
     positions = tree.unflatten(range(len(leaves)))[0]
     tokens = [positions[name] for name, letters in layer.letters if letters[0] == "t"]
     if any(dim is not None and at not in tokens for at, dim in enumerate(dims)):

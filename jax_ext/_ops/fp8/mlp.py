@@ -50,13 +50,7 @@ class Mlp:
         }
         self._result = forms.result_type(namesake, self.x, given)
         self._weights = {name: (letters[name], w) for name, w in given.items()}
-        down = given["w_down"]
-        shape = (
-            (down.straight or down.transposed.swapped()).values.shape
-            if any(down[1:])
-            else down.master.shape
-        )
-        self.sides = dict(zip(letters["w_down"], shape, strict=True))
+        self.sides = dict(zip(letters["w_down"], given["w_down"].shape, strict=True))
         if "w_up" not in given:
             self._weights |= forms.halves(
                 operation, given["w_gate"], letters["w_gate"], self.sides["n"]
@@ -71,7 +65,7 @@ class Mlp:
             mlp_gradients_p,
             Field("y", tokens + ("k" if routed else "o"), self._result.dtype),
             sharding_of(self._result),
-            Options(fp8 == "power_of_two", default_precision(), *programs(activation)),
+            Options(fp8 == "power_of_two", default_precision(), programs(activation)),
         )
         return apply(
             layer, {"x": (f"{tokens}k", self.x), **(routed or {}), **self._weights}, groups
@@ -93,7 +87,7 @@ def _gated_mlp(layer: Layer, operands: Lettered, groups: RowGroups, keeps: bool)
 
 
 def _experts(layer: Layer, operands: Lettered, _: RowGroups, keeps: bool) -> Any:
-    result = layer.result._replace(spec=layer.sharding and layer.sharding.spec)
+    result = layer.result._replace(spec=layer.sharding.spec if layer.sharding else None)
     kept = [Field(name, "tcn", E4M3) for name in KEPT * keeps]
     found = bind(experts_p, operands, (), [result, *kept], layer.options)
     return found["y"], _kept("moe.experts", found, "tcn")

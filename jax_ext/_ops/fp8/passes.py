@@ -1,6 +1,5 @@
 """What each of fp8's primitives computes on one device, in steps that either route has."""
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -27,8 +26,7 @@ _INWARD, _BIASES = ("w_gate", "w_up"), ("b_gate", "b_up")
 class Options(NamedTuple):
     power_of_two: bool = False
     precision: Any = None  # For the `lax` route.
-    activation: Program | None = None
-    derivative: Program | None = None
+    programs: tuple[Program, ...] = ()  # An activation and its derivative.
 
 
 class Params(NamedTuple):
@@ -103,7 +101,7 @@ def mlp_gradients(steps: Steps, arrays: Arrays, rows: Rows, params: Params) -> A
         [arrays[name] for name in KEPT],
         arrays.get("weights"),
         rows,
-        params.options.derivative,
+        params.options.programs[1],
         len(inward) if params.wants("w_down", *_INWARD, *_BIASES) else 0,
     )
 
@@ -139,7 +137,7 @@ def mlp_gradients(steps: Steps, arrays: Arrays, rows: Rows, params: Params) -> A
 
 def _gate(steps: Steps, x: Any, arrays: Arrays, rows: Rows, params: Params) -> Arrays:
     weights, biases = ([arrays[y] for y in names if y in arrays] for names in (_INWARD, _BIASES))
-    found = steps.gate(x, weights, biases, rows, params.options.activation, params.wants(*KEPT))
+    found = steps.gate(x, weights, biases, rows, params.options.programs[0], params.wants(*KEPT))
     return dict(zip(["hidden", *KEPT], found, strict=False))
 
 
@@ -155,8 +153,8 @@ def _weight_gradient(steps: Steps, name: str, x: Any, dy: Any, rows: Rows, param
     """In the order of the weights as they are stored."""
     result = params.result(name)
     is_like_operand = any(field[:2] == result[:2] for field in params.operands)
-    pair: Sequence[Any] = (x, dy) if is_like_operand else (dy, x)
-    return steps.outer(pair[0], pair[1], rows, result.dtype)
+    a, b = (x, dy) if is_like_operand else (dy, x)
+    return steps.outer(a, b, rows, result.dtype)
 
 
 def _weighted_sums(steps: Steps, weights: jax.Array, x: Any, rows: Rows) -> jax.Array:

@@ -21,7 +21,7 @@ from jax_ext._gemm import algorithms
 from jax_ext._gemm import groups as grouping
 from jax_ext._gemm.groups import RowGroups
 from jax_ext._ops.fp8.fields import Field
-from jax_ext._ops.fp8.formats import Weights
+from jax_ext._ops.fp8.formats import Forms
 from jax_ext._ops.fp8.layer import Layer, apply
 from jax_ext._ops.fp8.passes import Options
 from jax_ext._ops.fp8.rules import Lettered, bind, product_gradients_p, product_p
@@ -101,20 +101,19 @@ def einsum(
     w = checked_weights(name, "second operand", operands[1], False)
     how: Any = {"preferred_element_type": preferred_element_type, "out_sharding": out_sharding}
     result = result_type(lambda x, w: jnp.einsum(subscripts, x, w, **how), x, {"w": w})
-    shape = jax.tree.leaves(w)[0].shape
-    given, out = _explicit(subscripts, [x.ndim, len(shape)])
+    given, out = _explicit(subscripts, [x.ndim, len(w.shape)])
 
-    # What one operand has alone is summed first. A side of 1 beside a longer one counts as that.
-    sides = [dict(zip(*pair, strict=True)) for pair in zip(given, [x.shape, shape], strict=True)]
+    # What one operand has alone is summed first. A side of 1 that would be repeated is no side.
+    sides = [dict(zip(*pair, strict=True)) for pair in zip(given, [x.shape, w.shape], strict=True)]
     real = [
-        [y for y in own if own[y] > 1 or own[y] == other.get(y, own[y]) or not own[y]]
+        [y for y in own if own[y] != 1 or other.get(y, 1) == 1]
         for own, other in [sides, sides[::-1]]
     ]
     a, b = ("".join(y for y in own if y in out or y in other) for own, other in [real, real[::-1]])
     x = jnp.einsum(f"{given[0]}->{a}", x) if a != given[0] else x
     if b != given[1]:
         _check_not_quantized(name, w)
-        w = Weights(jnp.einsum(f"{given[1]}->{b}", w.master), None, None)
+        w = Forms(jnp.einsum(f"{given[1]}->{b}", w.master))
 
     batch = [y for y in b if y in a and y in out]
     contracted = [y for y in b if y in a and y not in out]
@@ -161,8 +160,7 @@ def ragged_dot(
 
     layer = _layer(name, result_type(namesake, x, {"w": w}), precision, power_of_two)
     layer = layer._replace(result=layer.result._replace(letters="mn"))
-    held = len(jax.tree.leaves(w)[0])
-    groups = grouping.checked_groups(name, group_sizes, group_offset, "rhs", held)
+    groups = grouping.checked_groups(name, group_sizes, group_offset, "rhs", w.shape[0])
     return named(f"jax_ext.{name}", apply(layer, {"x": ("mk", x), "w": ("gkn", w)}, groups))
 
 
@@ -182,10 +180,10 @@ def _forward(layer: Layer, operands: Lettered, groups: RowGroups, _: bool) -> An
     return bind(product_p, operands, groups, [layer.result], layer.options, layer.sharding)["y"], {}
 
 
-def _contract(layer: Layer, x: jax.Array, w: Weights, numbers: Any, shape: Sequence[int]) -> Any:
+def _contract(layer: Layer, x: jax.Array, w: Forms, numbers: Any, shape: Sequence[int]) -> Any:
     """Tokens keep their dimensions, which a mesh may split in any way."""
     (of_x, of_w), (x_batch, w_batch) = ([[*map(int, y)] for y in pair] for pair in numbers)
-    rank, first = jax.tree.leaves(w)[0].ndim, len(w_batch)
+    rank, first = len(w.shape), len(w_batch)
     check_summed(layer.name, [x, *jax.tree.leaves(w)])
     of_w, of_x = sorted(of_w), [y for _, y in sorted(zip(of_w, of_x, strict=True))]
     free = [dim for dim in range(rank) if dim not in (*of_w, *w_batch)]
@@ -194,7 +192,7 @@ def _contract(layer: Layer, x: jax.Array, w: Weights, numbers: Any, shape: Seque
     sides = [free, of_w] if is_transposed else [of_w, free]
     if [w_batch, *sides] != [[*range(first)], [first], [first + 1]]:
         _check_not_quantized(layer.name, w)
-        w = Weights(_merged(w.master, w_batch, sides), None, None)
+        w = Forms(_merged(w.master, w_batch, sides))
 
     kept, stack, whole = first + len(tokens), "s" * bool(first), layer.sharding
     layer = layer._replace(
@@ -244,8 +242,8 @@ def _picked(sharding: NamedSharding | None, dims: Sequence[int | None]) -> Any:
     return sharding.update(spec=sharding.spec.update(partitions=partitions))
 
 
-def _check_not_quantized(name: str, w: Weights) -> None:
-    if w.straight:
+def _check_not_quantized(name: str, w: Forms) -> None:
+    if w.is_quantized:
         raise TypeError(
             f"{name}'s weights are quantised, so they must be one matrix after any batch "
             "dimensions, with one side contracted; reshape them before you quantise them"

@@ -88,12 +88,12 @@ class LaxSteps(NamedTuple):
         straight = quantized(w, OF_WEIGHTS, self.power_of_two)
         return straight, straight.swapped()
 
-    def quantize(self, x: Any, rows: Rows, *_: bool) -> tuple[Scaled, jax.Array]:
+    def quantize(self, x: Any, rows: Rows, *wanted: bool) -> tuple[Any, Any]:
         """In blocks along each row, and in blocks of tokens. It may be quantised already."""
         x = dequantized(*x, OF_ROWS) if isinstance(x, Scaled) else x.astype(np.float32)
         if rows.choices is not None:
             x = x[rows.choices // (len(rows.choices) // len(x))]
-        return self._by_rows(x), self._by_tokens(x, rows)
+        return self._by_rows(x), self._by_tokens(x, rows) if wanted[1] else None
 
     def multiply(self, x: Scaled, weights: Sequence[Scaled], rows: Rows, dtype: DType) -> jax.Array:
         """Two arrays of weights follow each other along K, each padded to whole blocks."""
@@ -123,7 +123,9 @@ class LaxSteps(NamedTuple):
         pair = pair if pair[1:] else jnp.split(pair[0], 2, -1)
         if biases:
             group = self._places(len(x.values), rows)[0]
-            pair = [_narrowed(y + b[group]) for y, b in zip(pair, biases, strict=True)]
+            pair = [
+                _narrowed(y + b[group].astype(y.dtype)) for y, b in zip(pair, biases, strict=True)
+            ]
         kept = [_unsorted(y, rows) for y in pair if keeps]
         return [*map(self._by_rows, [*program.evaluate(pair), *kept])]
 

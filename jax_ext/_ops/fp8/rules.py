@@ -13,6 +13,7 @@ from jax.extend.core import Primitive
 
 from jax_ext._base import compat
 from jax_ext._base.mesh_types import vary_alike
+from jax_ext._base.numerics import FLOATS
 from jax_ext._dispatch.op import define_op
 from jax_ext._dispatch.primitives import Results
 from jax_ext._dispatch.sharding.batches import Batches
@@ -20,7 +21,8 @@ from jax_ext._dispatch.sharding.rule import Sharding
 from jax_ext._dispatch.sharding.splits import Shard
 from jax_ext._gemm import groups as grouping
 from jax_ext._gemm.groups import RowGroups
-from jax_ext._gemm.launch import why_no_gemm, why_too_long
+from jax_ext._gemm.launch import why_too_long
+from jax_ext._kernel.buffer import Buffer
 from jax_ext._ops.fp8 import fields, passes
 from jax_ext._ops.fp8.fields import Field, by_name, each_array, sides_of
 from jax_ext._ops.fp8.formats import E4M3, Rows
@@ -85,15 +87,15 @@ def _run(kind: Any, compute: Callable[..., Arrays], *operands: Any, params: Para
 
 
 def _why_unsupported(*operands: Any, params: Params) -> str | None:
-    arrays = by_name(params.operands, operands)[0]
-    rows = [jax.ShapeDtypeStruct((math.prod(x.shape[:-1]), *x.shape[-1:]), E4M3) for x in operands]
-    reasons = [why_too_long(rows)]
-    reasons += [
-        why_no_gemm(rows[:1], x.dtype, [E4M3.name]) for x in params.results if x.dtype != E4M3
-    ]  # type: ignore[arg-type]
-    if "ids" in arrays:
-        reasons.append(why_no_sort(arrays["ids"].size, arrays["w_down"].values.shape[0]))
-    return next(filter(None, reasons), None)
+    arrays, sides = by_name(params.operands, operands)[0], sides_of(params.operands, operands)
+    if "ids" in arrays and (reason := why_no_sort(arrays["ids"].size, *sides["g"])):
+        return reason
+    if others := {x.dtype.name for x in params.results} - {E4M3.name, *FLOATS}:
+        return f"the kernel gives bfloat16, float16 or float32, not {others.pop()}"
+    # The kernels count the rows of a whole stack.
+    return why_too_long(
+        [Buffer((math.prod(x.shape[:-1]), *x.shape[-1:]), x.dtype) for x in operands]
+    )
 
 
 def _rule(whole: str, *operands: Any, params: Params) -> str:

@@ -1,7 +1,4 @@
-"""The forms in which a layer takes its weights, and the two orientations that it needs.
-
-Here any part of a `Weights` may be None.
-"""
+"""The forms in which a layer takes its weights, and the two orientations that it needs."""
 
 from collections.abc import Callable
 from typing import Any
@@ -14,13 +11,13 @@ from jax_ext._base.coercion import as_arrays
 from jax_ext._base.numerics import FLOATS
 from jax_ext._dispatch.residuals import named
 from jax_ext._ops.fp8.fields import Field
-from jax_ext._ops.fp8.formats import BLOCK, E4M3, OF_WEIGHTS, Scaled, Weights, checked_pair
+from jax_ext._ops.fp8.formats import BLOCK, E4M3, OF_WEIGHTS, Forms, Scaled, Weights, checked_pair
 from jax_ext._ops.fp8.passes import Options
 from jax_ext._ops.fp8.rules import bind, quantize_p
 
 
 def is_quantized(w: object) -> bool:
-    return isinstance(w, tuple | list) and any(
+    return isinstance(w, Weights | tuple | list) and any(
         getattr(x, "dtype", None) == E4M3 for x in jax.tree.leaves(w)
     )
 
@@ -35,68 +32,62 @@ def checked_floats(operation: str, argument: str, value: Any) -> jax.Array:
     return array
 
 
-def checked_weights(operation: str, argument: str, w: Any, pair_is_transposed: bool) -> Weights:
+def checked_weights(operation: str, argument: str, w: Any, pair_is_transposed: bool) -> Forms:
     if isinstance(w, Weights):
-        pairs = (checked_pair(operation, argument, x, OF_WEIGHTS) for x in w[1:])
-        master, (straight, transposed) = checked_floats(operation, argument, w.master), pairs
-        if (
-            not master.shape
-            == straight.values.shape
-            == jax.eval_shape(jnp.matrix_transpose, transposed.values).shape
-        ):
+        # One spec for both orientations would give a device different blocks of them.
+        if (master := checked_floats(operation, argument, w.master)).shape[-2:] != w.sides:
             raise TypeError(
-                f"{operation}'s {argument} has parts of different shapes; "
-                "reshape the weights before fp8.quantize_weights"
+                f"{operation}'s {argument} has shape {master.shape}, but was quantised as matrices "
+                f"of {w.sides}; call fp8.quantize_weights after any reshape, and inside shard_map"
             )
-        return Weights(master, *lax.stop_gradient((straight, transposed)))
+        both = [
+            checked_pair(operation, argument, x, OF_WEIGHTS) for x in (w.straight, w.transposed)
+        ]
+        return Forms(master, *lax.stop_gradient(both))
     if not is_quantized(w):
-        return Weights(checked_floats(operation, argument, w), None, None)
+        return Forms(checked_floats(operation, argument, w))
     pair = checked_pair(operation, argument, w, OF_WEIGHTS)
-    return Weights(None, None, pair) if pair_is_transposed else Weights(None, pair, None)
+    return Forms(None, transposed=pair) if pair_is_transposed else Forms(None, pair)
 
 
-def result_type(namesake: Callable[..., Any], x: jax.Array, weights: dict[str, Weights]) -> Any:
+def result_type(namesake: Callable[..., Any], x: jax.Array, weights: dict[str, Forms]) -> Any:
     """Of `namesake(x, **weights)`, with its errors. Quantised weights count as of x's dtype."""
 
-    def as_array(w: Weights) -> jax.Array:
-        if not (w.straight or w.transposed):
+    def as_array(w: Forms) -> jax.Array:
+        if not w.is_quantized:
             return w.master
         return (w.straight or w.transposed.swapped()).values.astype(x.dtype)
 
-    def run(x: jax.Array, weights: dict[str, Weights]) -> Any:
+    def run(x: jax.Array, weights: dict[str, Forms]) -> Any:
         return namesake(x, **{name: as_array(w) for name, w in weights.items()})
 
     return jax.make_jaxpr(run)(x, weights).out_avals[0]
 
 
-def halves(operation: str, w: Weights, letters: str, width: int) -> dict[str, tuple[str, Weights]]:
+def halves(operation: str, w: Forms, letters: str, width: int) -> dict[str, tuple[str, Forms]]:
     """Fused weights, whose `letters` have a p, as w_gate alone or with w_up. With their letters."""
-    at, rank = min(map(letters.index, "pn")), len(letters)
     is_in_blocks = "pn" in letters and width % BLOCK == 0
-    if not (w.straight or w.transposed):
-        sides = (2, width) if "pn" in letters else (width, 2)
-        master = w.master.reshape(
-            *w.master.shape[:at], *sides, *w.master.shape[w.master.ndim - rank + at + 2 :]
-        )
-        if is_in_blocks:
-            return {"w_gate": (letters, Weights(master, None, None))}
-        pair = (Weights(x, None, None) for x in jnp.unstack(master, axis=letters.index("p")))
-        return {
-            x: (letters.replace("p", ""), y) for x, y in zip(["w_gate", "w_up"], pair, strict=True)
-        }
-    if not is_in_blocks or jax.tree.leaves(w)[0].ndim == rank:
+    has_p = len(w.shape) == len(letters)
+    if w.is_quantized and (has_p or not is_in_blocks):
         raise TypeError(
             f"{operation}'s w_gate is quantised and fused, so the gate and up must lie side by "
             f"side in one dimension, in whole blocks of {BLOCK}; quantise them apart, and pass w_up"
         )
 
-    def split(arrays: Any, dim: int) -> Any:
-        return jax.tree.map(
-            lambda x: x.reshape(*x.shape[:dim], 2, x.shape[dim] // 2, *x.shape[dim + 1 :]), arrays
-        )
+    def split(arrays: Any, is_last: bool) -> Any:
+        def one(x: jax.Array) -> jax.Array:
+            *stack, rows, columns = x.shape
+            pair = (2, (columns if is_last else rows) // 2)[:: 1 if "pn" in letters else -1]
+            return x.reshape(*stack, *((rows, *pair) if is_last else (*pair, columns)))
 
-    swapped_at = 2 * rank - 5 - at
-    return {"w_gate": (letters, Weights(*split(w[:2], at), split(w.transposed, swapped_at)))}
+        return arrays if has_p else jax.tree.map(one, arrays)
+
+    is_last = letters[-1] != "k"
+    w = Forms(*map(split, w, [is_last, is_last, not is_last]))
+    if is_in_blocks:
+        return {"w_gate": (letters, w)}
+    gate, up = (Forms(x) for x in jnp.unstack(w.master, axis=letters.index("p")))
+    return {"w_gate": (own := letters.replace("p", ""), gate), "w_up": (own, up)}
 
 
 def swapped_letters(letters: str) -> str:
@@ -120,12 +111,12 @@ def quantized(
 
 
 def oriented(
-    w: Weights, letters: str, inner: str, for_gradient: bool, options: Options
+    w: Forms, letters: str, inner: str, for_gradient: bool, options: Options
 ) -> list[tuple[str, Scaled]]:
     """With `inner` as their last dimension, and then `for_gradient` as their first."""
     names = ["straight", "transposed"][:: 1 if letters[-1] == inner else -1][: 1 + for_gradient]
     of_name = {"straight": letters, "transposed": swapped_letters(letters)}
-    if not (w.straight or w.transposed):
+    if not w.is_quantized:
         w = w._replace(**quantized(w.master, letters, names, options))
 
     def get(name: str) -> Scaled:

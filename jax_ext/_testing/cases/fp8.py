@@ -1,5 +1,6 @@
 """The record of `fp8`."""
 
+import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -11,7 +12,7 @@ from jax_ext import fp8
 from jax_ext._testing.case import Case, by_sides, gemm_flops
 from jax_ext._testing.cases.matmul import K, M, N
 from jax_ext._testing.cases.ragged_dot import GROUPS, SIZES, in_groups
-from jax_ext._testing.check import Comparison, Needs, whole_operands
+from jax_ext._testing.check import Comparison, Needs, gradients, whole_operands
 
 ROWS, WEIGHTS = (1, 128), (128, 128)  # The blocks that share a scale.
 
@@ -51,6 +52,12 @@ def cases(ranks: int) -> Iterator[Case]:
         lambda random: _with_exact_scales(draw(random), random),
         lambda *parts: in_groups(*_factors(*parts)),
     )
+    # Such small whole numbers survive quantising.
+    trained = Comparison(
+        gradients(functools.partial(fp8.einsum, "mk,kn->mn", power_of_two=True)),
+        whole_operands(ranks, (M, K), (K, N), (M, N), dtype=np.float32),
+        lambda x, w, dy: (dy @ w.mT, x.mT @ dy),
+    )
     yield Case(
         "fp8",
         Needs.DEVICE,
@@ -63,7 +70,7 @@ def cases(ranks: int) -> Iterator[Case]:
         timed=by_sides((4096, 4096, 7168), (16, 7168, 16384)),
         flops=gemm_flops,
         dtype=jnp.float8_e4m3fn,
-        variants={"quantize": quantize, "grouped": grouped},
+        variants={"quantize": quantize, "grouped": grouped, "gradients": trained},
         complete_checked=_with_exact_scales,
         complete_timed=lambda xw, _: [*fp8.quantize(xw[0]), *fp8.quantize(xw[1], WEIGHTS)],
     )

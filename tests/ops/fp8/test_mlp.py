@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support.arrays import assert_equal
+from support.arrays import assert_equal, on_the_cpu
 from support.kernels import kernels_in, lower_for_gpu
 
 import jax_ext
@@ -117,10 +117,11 @@ def test_layouts_of_experts(platform, fusion, transposed):
         how = {"transposed": transposed, "interleaved": fusion == "interleaved", "fp8": True}
         return moe.experts(x, ids, weights, *stored, b_gate=b_gate, b_up=b_up, **how)
 
-    got, want = (
-        jax.jit(step(functools.partial(layer, *how)))(*arrays)
-        for how in [(fusion, transposed), ("separate", False)]
-    )
+    with jax.numpy_dtype_promotion("strict"):
+        got, want = (
+            jax.jit(step(functools.partial(layer, *how)))(*arrays)
+            for how in [(fusion, transposed), ("separate", False)]
+        )
     assert_near(got, want, 1e-3)
 
 
@@ -143,6 +144,25 @@ def test_weights_that_are_already_quantised(platform, groups, is_fused):
     text = lower_for_gpu(layer, x, stored)
     assert "transpose" not in text
     assert "fp8_quantize_weights" not in kernels_in(text)
+
+
+@pytest.mark.gpu
+def test_a_cpu_shows_the_same_training_curve():
+    x, *weights, _ = operands(400, 256, 384, (), 128)
+    target = np.tanh(x[:, :128] * x[:, 128:])
+
+    def curve(weights):
+        def update(weights, _):
+            loss, gradients = jax.value_and_grad(lambda w: jnp.mean((mlp(x, *w) - target) ** 2))(
+                weights
+            )
+            return [w - 10 * g for w, g in zip(weights, gradients, strict=True)], loss
+
+        return jax.lax.scan(update, weights, length=30)[1]
+
+    got, want = jax.jit(curve)(weights), on_the_cpu(curve, weights)
+    assert got[-1] < got[0] / 4
+    np.testing.assert_allclose(got, want, rtol=0.01)
 
 
 def test_no_tokens_and_no_choices():

@@ -1,12 +1,12 @@
 """`dot_general`, `einsum` and `ragged_dot` in fp8, with their gradients."""
 
 import functools
+import re
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
 from jax import lax
 from support.arrays import assert_equal, small_operands
 from support.kernels import kernels_in, lower_for_gpu
@@ -144,7 +144,20 @@ def test_vmap_over_weights_and_over_gradients():
     assert_near(jax.vmap(step(dot))(*arrays), want, TOLERANCE)
 
 
-def test_one_argument_turns_a_flax_layer():
+def test_transformations_that_pass_it_by():
+    x, w, _ = operands(20, 136, 72)
+    y = dot(x, w)
+    assert_equal(jax.vmap(lambda a: a + dot(x, w))(np.zeros(2, np.float32)), jnp.stack([y, y]))
+    cut = jax.custom_vjp(lambda y: y)
+    cut.defvjp(lambda y: (y, None), lambda *_: (None,))
+    assert_equal(jax.grad(lambda w: cut(dot(x, w)).sum())(w), np.zeros_like(w))
+    any_rows = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n, 136"), x.dtype)
+    run = jax.jit(lambda x: fp8.dot_general(x, w, (([1], [0]), ([], []))))
+    assert_near(jax.export.export(run)(any_rows).call(x), y, 1e-6)
+
+
+def test_one_argument_turns_a_flax_layer(platform):
+    nnx = pytest.importorskip("flax.nnx")
     x, _, dy = operands(40, 136, 72)
     layers = [
         nnx.Linear(136, 72, dot_general=fp8.dot_general, rngs=nnx.Rngs(0)),
@@ -200,12 +213,8 @@ def test_microbatches_quantise_the_weights_once():
 def test_two_uses_quantise_the_weights_once():
     x, w, dy = operands(384, 512, 640)
     run = jax.jit(step(lambda x, w: dot(x, w) + dot(x[::-1], w)))
-    launches = [
-        line
-        for line in run.lower(x, w, dy).compile().as_text().splitlines()
-        if "custom-call(" in line
-    ]
-    assert sum("jax_ext_fp8_quantize_weights" in line for line in launches) == 1
+    text = run.lower(x, w, dy).compile().as_text()
+    assert len(re.findall(r"quantize_weights\S* = .* custom-call\(", text)) == 1, text
 
 
 def test_saves_only_what_the_gradients_need_in_fp8():

@@ -60,8 +60,8 @@ def test_has_the_bits_of_plain_jax(platform, shape, dtype, power_of_two):
     for block in (ROWS, WEIGHTS):
         want = in_plain_jax(x, block, power_of_two)
         assert_same_bits(fp8.quantize(x, block, power_of_two=power_of_two), want)
-    master, straight, transposed = fp8.quantize_weights(x, power_of_two=power_of_two)
-    assert_same_bits([master, *straight, *transposed], [x, *want, *(y.mT for y in want)])
+    both = fp8.quantize_weights(x, power_of_two=power_of_two)
+    assert_same_bits(jax.tree.leaves(both), [x, *want, *(y.mT for y in want)])
 
 
 @pytest.mark.parametrize("block", [ROWS, WEIGHTS], ids=str)

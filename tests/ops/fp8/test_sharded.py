@@ -189,6 +189,25 @@ def test_in_shard_map():
     assert "fp8_gate_gradient" in kernels_in(lower_for_gpu(run, *placed))
 
 
+def test_shard_map_may_not_split_quantised_matrices():
+    """One spec would give a device block (i, j) of one orientation, and (j, i) of the other."""
+    x, w = small_operands((8, 512), (512, 512))
+    run = jax.shard_map(
+        functools.partial(fp8.einsum, "tk,kn->tn"),
+        mesh=grid(AxisType.Auto, "cpu"),
+        in_specs=(P(None, "x"), P("x", "y")),
+        out_specs=P("x", "y"),
+    )
+    with pytest.raises(TypeError, match=r"matrices of \(512, 512\); call .* inside shard_map"):
+        run(x, fp8.quantize_weights(w))
+
+
+def test_a_gradient_is_split_though_nothing_saved_is():
+    mesh, arrays = grid(AxisType.Explicit, "cpu"), small_operands((8, 200), (200, 256), (8, 256))
+    ours = functools.partial(fp8.einsum, "tk,kn->tn", power_of_two=True)
+    assert_equal(results(ours, mesh, arrays, [P(), P("x"), P()]), step(jnp.matmul)(*arrays))
+
+
 def test_unreduced_results_and_reduced_weights():
     mesh, (x, w, dy) = grid(AxisType.Explicit, "cpu"), small_operands((8, 256), (256, 16), (8, 16))
 

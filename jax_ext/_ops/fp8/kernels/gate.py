@@ -40,6 +40,7 @@ def gate(
     rows: Rows,
     program: Program,
     keeps: bool,
+    *,
     power_of_two: bool,
     tiling: Tiling | None = None,
 ) -> list[Scaled]:
@@ -71,7 +72,8 @@ def _gate(
     x, weights, tables = operands
     found = [arrays.new_scaled((tiles.problem.m, width)) for _ in range(1 + 2 * constants["KEEPS"])]
     hidden, *kept = map(arrays.fields, [*found, None, None][:3])
-    fields = {"hidden": hidden, "kept": kept, "choices": choices, "biases": biases or [None] * 2}
+    pair: Any = biases or [None, None]
+    fields = {"hidden": hidden, "kept": kept, "choices": choices, "biases": pair}
     return launch_rows(
         x,
         weights,
@@ -93,6 +95,7 @@ def gate_gradient(
     rows: Rows,
     program: Program,
     parts: int,
+    *,
     power_of_two: bool,
     tiling: Tiling | None = None,
 ) -> tuple[Scaled, Any, list[Any]]:

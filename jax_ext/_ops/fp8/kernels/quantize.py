@@ -17,7 +17,6 @@ from jax_ext._ops.fp8.kernels import arrays
 
 _FILE = KERNELS / "fp8/quantize.cu"
 _BAND = 4  # The tiles of a block that must first look its rows up.
-_BLOCKS = 2
 
 
 def in_whole_pieces(x: jax.Array) -> jax.Array:
@@ -55,7 +54,6 @@ def _launch(
         "GROUPED": False,
         "GATHERS": False,
         "BAND": 1,
-        "BLOCKS": _BLOCKS,
     }
     return Builtin(
         method=f"tiles of {BLOCK}x{BLOCK}",

@@ -15,16 +15,21 @@ TILES = [(128, 256), (128, 192), (128, 128), (64, 128), (64, 64)]
 # With 192 columns, their scales would not fit in registers.
 GRADIENT_TILES = [tile for tile in TILES if tile[1] != 192]
 CLUSTERS = [(1, 1), (2, 1), (1, 2)]
+_MOST_STREAM_K_WAVES = 3  # With more, it was slower wherever the estimate preferred it.
 
 
 def as_problem(rows: int, columns: int, steps: int, batches: int = 1) -> Problem:
-    """Two elements take the bytes and the time of one of 16 bits."""
-    return Problem(rows, columns, steps * PANEL, batches, transpose_b=True)
+    return Problem(rows, columns, steps * PANEL, batches, transpose_b=True, is_block_scaled=True)
 
 
 def dense_tilings(problem: Problem, tiles: Sequence[tuple[int, int]] = TILES) -> list[Tiling]:
-    every = search.candidates(problem, multiprocessor_count())
-    return [x for x in every if x[:2] in tiles and x[2:4] in CLUSTERS]
+    return [
+        x
+        for x in search.candidates(problem, multiprocessor_count())
+        if x[:2] in tiles
+        and x[2:4] in CLUSTERS
+        and not (x.stream_k and x.waves(problem, multiprocessor_count()) > _MOST_STREAM_K_WAVES)
+    ]
 
 
 def dense_tiles(problem: Problem, tiling: Tiling) -> dict[str, object]:

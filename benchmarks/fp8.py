@@ -1,0 +1,138 @@
+"""jax_ext.fp8: its product beside cuBLAS, its quantiser beside a copy, and layers beside bf16."""
+
+import argparse
+import functools
+import itertools
+import math
+import os
+import statistics
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import harness
+import jax
+import torch
+from moe import SHAPES, normal, routed, seeded
+from ragged_dot import as_tensor, profiled, relative_error
+
+import jax_ext
+from jax_ext import fp8, moe
+from jax_ext._ops.fp8.formats import Rows
+from jax_ext._ops.fp8.kernels.steps import KernelSteps
+
+# N and K of DeepSeek-V3's dense products, and the rows of decoding and of training.
+WEIGHTS = [(2112, 7168), (24576, 1536), (32768, 512), (7168, 16384), (4096, 7168), (7168, 2048)]
+ROWS = (64, 128, 4096)
+EACH_TARGET, MEAN_TARGET, QUANTIZER_TARGET, SAVED_TARGET = 1.0, 1.05, 0.9, 0.6
+MLP_TARGET, EXPERTS_TARGET = 1.4, 1.35
+ROTATED_BYTES = 1 << 28  # Several times L2.
+
+
+def rotating(function: Callable[..., Any], sets: Sequence[Any]) -> Callable[[int], Any]:
+    turns = itertools.cycle(sets)
+    return lambda _: function(*next(turns))
+
+
+def for_cublas(x: Any, w: Any) -> Sequence[torch.Tensor]:
+    """Its scales of x are column-major."""
+    x, x_scales, w, w_scales = map(as_tensor, (*x, *w))
+    return x, w.T, x_scales.T.contiguous().T, w_scales.T
+
+
+def products() -> None:
+    ours, ratios = jax.jit(fp8.matmul), []
+    cublas = functools.partial(torch._scaled_mm, out_dtype=torch.bfloat16)
+    for n, k in WEIGHTS:
+        count = math.ceil(ROTATED_BYTES / (n * k))
+        weights = [fp8.quantize(normal(n, k), (128, 128)) for _ in range(count)]
+        for m in ROWS:
+            x = fp8.quantize(normal(m, k))
+            sets = [(x, w) for w in weights]
+            theirs = [for_cublas(*pair) for pair in sets]
+            assert relative_error(ours(*sets[0]), cublas(*theirs[0])) < harness.TOLERANCE
+            # Each starts where the other will not have been of late.
+            later = theirs[count // 2 :] + theirs[: count // 2]
+            times = profiled({"ours": rotating(ours, sets), "cuBLAS": rotating(cublas, later)})
+            ratios.append(times["cuBLAS"] / times["ours"])
+            harness.report(f"{m}x{n}x{k}", times, {"cuBLAS": EACH_TARGET}, 2 * m * n * k)
+    mean = harness.at_least(statistics.geometric_mean(ratios), MEAN_TARGET)
+    print(f"Geometric mean of the speeds over cuBLAS: {mean}")
+
+
+def quantizer() -> None:
+    """The copy moves as many bytes."""
+    ways = {
+        "rows": fp8.quantize,
+        "rows and tokens": lambda x: KernelSteps(False, None, 1).quantize(x, Rows(), True, True),
+        "weights, both ways": lambda x: jax.tree.leaves(fp8.quantize_weights(x))[1:],
+    }
+    for shape, (name, function) in itertools.product([(4096, 7168), (16384, 7168)], ways.items()):
+        sets, run = [[normal(*shape)] for _ in range(4)], jax.jit(function)
+        moved = sum(x.nbytes for x in jax.tree.leaves([sets[0], run(*sets[0])]))
+        copied = [[torch.randn(moved // 8, device="cuda")] for _ in sets]
+        times = profiled({"ours": rotating(run, sets), "copy": rotating(torch.neg, copied)})
+        label = f"quantising {shape[0]}x{shape[1]}, {name}, {moved / times['ours'] / 1e6:.2f} TB/s"
+        harness.report(label, times, {"copy": QUANTIZER_TARGET})
+
+
+def compare(label: str, layer: Callable[..., Any], operands: Any, dy: Any, target: float) -> None:
+    """A forward and a backward pass, with all their quantising."""
+
+    @functools.partial(jax.jit, static_argnums=0)
+    def step(in_fp8: bool, operands: Any, dy: jax.Array) -> Any:
+        y, backward = jax.vjp(functools.partial(layer, fp8=in_fp8), *operands)
+        return y, *backward(dy)
+
+    def saved(in_fp8: bool) -> list[int]:
+        """All bytes, and those of activations."""
+        vjp = functools.partial(jax.vjp, functools.partial(layer, fp8=in_fp8))
+        arrays = jax.tree.leaves(jax.eval_shape(lambda *x: vjp(*x)[1], *operands))
+        activations = [x for x in arrays if x.shape[0] == len(dy)]
+        return [sum(x.size * x.dtype.itemsize for x in some) for some in (arrays, activations)]
+
+    for got, want in zip(*(step(x, operands, dy) for x in (True, False)), strict=True):
+        assert (error := relative_error(got, as_tensor(want))) < 0.1, f"{label} is off by {error}"
+    # Only the result is kept, so that a burst fits the memory.
+    calls = {
+        "ours": lambda _: step(True, operands, dy)[0],
+        "bf16": lambda _: step(False, operands, dy)[0],
+    }
+    harness.report(label, profiled(calls), {"bf16": target})
+    shares = (ours / bf16 for ours, bf16 in zip(saved(True), saved(False), strict=True))
+    for what, share in zip(["bytes", "activations"], shares, strict=True):
+        print(f"{label}: saves {share:.3f} of the {what} {harness.below(share, SAVED_TARGET)}")
+
+
+def gated_mlp() -> None:
+    shapes = [(4096, 14336), (4096, 14336), (14336, 4096)]
+    operands = [normal(8192, 4096), *(normal(*shape, fan_in=shape[0]) for shape in shapes)]
+    compare("Llama-3-8B's gated_mlp", jax_ext.gated_mlp, operands, normal(8192, 4096), MLP_TARGET)
+
+
+def experts() -> None:
+    shape = SHAPES["DeepSeek-V3/8"]
+
+    def layer(x: jax.Array, router: jax.Array, *weights: jax.Array, fp8: bool) -> jax.Array:
+        routing = moe.route(x @ router, shape.k)
+        return moe.experts(x, routing.expert_ids, routing.weights, *weights, fp8=fp8)
+
+    uniform, dy = seeded(shape)
+    for routing in ("uniform", "skewed"):
+        compare(f"experts, {routing}", layer, routed(uniform, routing), dy, EXPERTS_TARGET)
+
+
+def main() -> None:
+    runs = {run.__name__: run for run in (products, quantizer, gated_mlp, experts)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", metavar="PART", help=f"default: all of {[*runs]}")
+    chosen = parser.parse_args().parts or runs
+    if unknown := set(chosen) - set(runs):
+        parser.error(f"{unknown} is not among {[*runs]}")
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # PyTorch needs room too.
+    harness.start()
+    for name in chosen:
+        runs[name]()
+
+
+if __name__ == "__main__":
+    main()
