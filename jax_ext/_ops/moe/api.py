@@ -78,6 +78,7 @@ def experts(
     biases = {"b_gate": b_gate, "b_up": b_up, "b_down": b_down}
     biases = {name: value for name, value in biases.items() if value is not None}
     ids = arguments.local_ids(_NAME, expert_ids, expert_offset)
+    arguments.check_tokens(_NAME, jnp.asarray(*as_arrays(_NAME, x=x)), ids.shape)
     routing = {"ids": ids, "weights": arguments.router_weights(_NAME, weights, ids.shape)}
     run = functools.partial(_in_16_bits, layout, activation, routing, biases)
     if not in_fp8.is_wanted(_NAME, fp8, *matrices.values()):
@@ -105,7 +106,6 @@ def _in_16_bits(
     given = {name: y for name, y in given.items() if y is not None or name != "w_up"}
     arrays = dict(zip(given, promoted(_NAME, **given), strict=True))
     arguments.check_floats(_NAME, arrays["x"])
-    arguments.check_tokens(_NAME, arrays["x"], routing["ids"].shape)
     arrays = _in_layout(arrays | routing, layout)
     check_summed(_NAME, [*arrays.values()])
     arrays = dict(zip(arrays, vary_alike([*arrays.values()]), strict=True))

@@ -198,7 +198,10 @@ def test_microbatches_quantise_the_weights_once():
         return jnp.sum(dot(x, w) ** 2)
 
     def of_a_loop(w):
-        return jax.grad(lambda w: lax.map(functools.partial(loss, w), batches).sum())(w)
+        def total(w):
+            return lax.map(functools.partial(loss, fp8.quantize_weights(w)), batches).sum()
+
+        return jax.grad(total)(w)
 
     def in_a_loop(w):
         quantized = fp8.quantize_weights(w)
