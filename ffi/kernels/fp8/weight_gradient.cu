@@ -3,7 +3,6 @@
 #include <cuda_bf16.h>
 
 #include "jax_ext/gemm/dense.cuh"
-#include "jax_ext/gemm/epilogue/scalars.h"
 #include "jax_ext/gemm/epilogue/store.cuh"
 #include "jax_ext/gemm/scheduler/posted.cuh"
 #include "mainloop.cuh"
@@ -34,53 +33,9 @@ class Scales {
     rows_.start();
   }
 
-#ifdef X_UNITS
-  // A row's sums are kept in units of its scale, and change those while the product runs. So only
-  // the columns' scales are left for after it.
   __device__ __forceinline__ auto prepare(int part, int step, int stage, float* sums) {
     uint32_t pairs[kPairs];
-    // ptxas would move this past the wait for the product, but for a branch that it cannot remove.
-    if (rows_.stride > 0) {
-      read_columns(pairs, part, stage);
-      if (part == 0) move_to(step);
-#pragma unroll
-      for (int i = 0; i < 4 * kPairs; ++i) sums[i] *= ratios_[i / 2 % 2];
-    }
-    if (part == Tiling::kTileN / kPartColumns<Tiling> - 1) rows_.leave(step);
-    return [=, this](float* values) {
-      if (is_floored_) [[unlikely]] {
-#pragma unroll
-        for (int i = 0; i < 4 * kPairs; ++i) values[i] *= shortfalls_[i / 2 % 2];
-      }
-#pragma unroll
-      for (int i = 0; i < 4 * kPairs; ++i) sums[i] += of_column(pairs, i) * values[i];
-    };
-  }
-
-  // A unit far below the earlier ones would make the sums overflow.
-  __device__ __forceinline__ void move_to(int step) {
-    is_floored_ = false;
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      const float scale = rows_.at(i, step), unit = scalars::maximum(scale, floors_[i]);
-      const float inverse = scalars::quick_inverse(unit);
-      ratios_[i] = units_[i] * inverse, shortfalls_[i] = scale * inverse;
-      is_floored_ |= scale < unit;
-      units_[i] = unit, floors_[i] = fmaxf(floors_[i], 0x1p-20f * unit);
-    }
-  }
-
-  __device__ __forceinline__ void finish(Accumulator<Tiling::kTileN>& sum) const {
-#pragma unroll
-    for (int i = 0; i < sum.kCount; ++i) sum.values[i] *= units_[i / 2 % 2];
-  }
-#else
-  __device__ __forceinline__ auto prepare(int part, int step, int stage, float* sums) {
-    uint32_t pairs[kPairs];
-#ifdef X_LATE
-    if (rows_.stride > 0)
-#endif
-      read_columns(pairs, part, stage);
+    read_columns(pairs, part, stage);
     if (part == 0) {
       of_rows_[0] = rows_.at(0, step), of_rows_[1] = rows_.at(1, step);
       rows_.leave(step);
@@ -88,17 +43,12 @@ class Scales {
     return [=, this](const float* values) {
 #pragma unroll
       for (int i = 0; i < 4 * kPairs; ++i) {
-#ifdef X_ROWS_FIRST
-        sums[i] += of_rows_[i / 2 % 2] * values[i] * of_column(pairs, i);
-#else
         sums[i] += of_rows_[i / 2 % 2] * of_column(pairs, i) * values[i];
-#endif
       }
     };
   }
 
   __device__ __forceinline__ void finish(Accumulator<Tiling::kTileN>&) const {}
-#endif
 
  private:
   static constexpr int kPairs = kPartColumns<Tiling> / 8;
@@ -120,12 +70,7 @@ class Scales {
   }
 
   StepScales<__nv_bfloat16, 2> rows_;
-#ifdef X_UNITS
-  float units_[2] = {}, floors_[2] = {}, ratios_[2], shortfalls_[2];
-  bool is_floored_;
-#else
   float of_rows_[2];
-#endif
 };
 
 struct Mainloop : BlockScaled<Tiling, Operands, Scales> {

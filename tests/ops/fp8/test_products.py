@@ -217,7 +217,7 @@ def test_two_uses_quantise_the_weights_once():
     x, w, dy = operands(384, 512, 640)
     run = jax.jit(step(lambda x, w: dot(x, w) + dot(x[::-1], w)))
     text = run.lower(x, w, dy).compile().as_text()
-    assert len(re.findall(r"quantize_weights\S* = .* custom-call\(", text)) == 1, text
+    assert len(re.findall(r" custom-call\(.*/jax_ext_fp8_quantize_weights/", text)) == 1
 
 
 def test_saves_only_what_the_gradients_need_in_fp8():
