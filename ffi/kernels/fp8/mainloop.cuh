@@ -84,7 +84,6 @@ __device__ __forceinline__ void add_blocks(Accumulator<Config::kTileN>& sum,
       add(part.values);
     }
   }
-  scales.finish(sum);
 }
 
 // The base of a main loop whose `Scales` are made of its operands and a tile.

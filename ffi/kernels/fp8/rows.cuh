@@ -55,8 +55,6 @@ class RowScales {
     };
   }
 
-  __device__ __forceinline__ void finish(Accumulator<Config::kTileN>&) const {}
-
  private:
   // Tiles start at multiples of a run of columns, which so lies within one block.
   static constexpr int kRun = Config::kTileN % kBlock ? kPanel : kBlock;

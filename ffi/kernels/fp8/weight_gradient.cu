@@ -48,8 +48,6 @@ class Scales {
     };
   }
 
-  __device__ __forceinline__ void finish(Accumulator<Tiling::kTileN>&) const {}
-
  private:
   static constexpr int kPairs = kPartColumns<Tiling> / 8;
 
