@@ -1,10 +1,8 @@
 """jax_ext.fp8: its product beside cuBLAS, its quantiser beside a copy, and layers beside bf16."""
 
-import argparse
 import functools
 import itertools
 import math
-import os
 import statistics
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -123,14 +121,7 @@ def experts() -> None:
 
 def main() -> None:
     runs = {run.__name__: run for run in (products, quantizer, gated_mlp, experts)}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", metavar="PART", help=f"default: all of {[*runs]}")
-    chosen = parser.parse_args().parts or runs
-    if unknown := set(chosen) - set(runs):
-        parser.error(f"{unknown} is not among {[*runs]}")
-    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # PyTorch needs room too.
-    harness.start()
-    for name in chosen:
+    for name in harness.start_parts(__doc__, [*runs]):
         runs[name]()
 
 

@@ -1,5 +1,6 @@
 """What the benchmarks in JAX share: their start, their inputs, kernel times and verdicts."""
 
+import argparse
 import functools
 import os
 import sys
@@ -25,6 +26,18 @@ def start() -> None:
         sys.exit("The benchmarks need a Hopper GPU.")
     os.environ["JAX_EXT_STRICT"] = "1"
     say(f"{jax.devices()[0].device_kind}, JAX {jax.__version__}")
+
+
+def start_parts(description: str | None, parts: Sequence[str]) -> Sequence[str]:
+    """As `start`, beside PyTorch. Gives the parts that the command line names."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("parts", nargs="*", metavar="PART", help=f"default: all of {parts}")
+    chosen = parser.parse_args().parts or parts
+    if unknown := set(chosen) - set(parts):
+        parser.error(f"{unknown} is not among {parts}")
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # PyTorch needs room too.
+    start()
+    return chosen
 
 
 def random_inputs(

@@ -1,8 +1,6 @@
 """jax_ext.moe beside SonicMoE and the unfused layer: whole layers with their routers, in bf16."""
 
-import argparse
 import functools
-import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
@@ -159,18 +157,11 @@ def scaling() -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
     runs: dict[str, Callable[[], None]] = {
         x: functools.partial(compare, x, y) for x, y in SHAPES.items()
     }
     runs |= {"decoding": decoding, "scaling": scaling}
-    parts = [*runs]
-    parser.add_argument("parts", nargs="*", metavar="PART", help=f"default: all of {parts}")
-    chosen = parser.parse_args().parts or parts
-    if unknown := set(chosen) - set(parts):
-        parser.error(f"{unknown} is not among {parts}")
-    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # PyTorch needs room too.
-    harness.start()
+    chosen = harness.start_parts(__doc__, [*runs])
     if not moe_peers.has_sonic():
         print("SonicMoE is left out; pip install sonic-moe to time it.")
     jobs = [(which, SHAPES[name]) for name in chosen if name in SHAPES for which in PASSES]

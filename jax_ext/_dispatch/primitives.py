@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 from jax.extend.core import Primitive
-from jax.interpreters import mlir, xla
+from jax.interpreters import ad, mlir, xla
 
 type Results = Sequence[jax.Array]
 type Rule = Callable[..., Any]
@@ -28,6 +28,16 @@ def new_primitive(
         if rule:
             mlir.register_lowering(primitive, rule, platform=platform, cacheable=not sees_sources)
     return primitive
+
+
+def jvp_through(function: Callable[..., Results], primals: Results, tangents: Sequence[Any]) -> Any:
+    """A primitive's rule, from a function that JAX can differentiate. Zeros stay symbolic."""
+    changes = {at: x for at, x in enumerate(tangents) if type(x) is not ad.Zero}
+
+    def of_varied(varied: dict[int, jax.Array]) -> Results:
+        return function(*(varied.get(at, x) for at, x in enumerate(primals)))
+
+    return jax.jvp(of_varied, [{at: primals[at] for at in changes}], [changes])
 
 
 def platform_of(ctx: mlir.LoweringRuleContext) -> str:

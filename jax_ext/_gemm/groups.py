@@ -10,12 +10,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import NamedSharding
 
 from jax_ext import _native
 from jax_ext._base.coercion import as_int32
 from jax_ext._base.mesh_types import check_unsplit
 from jax_ext._base.numerics import ceil_div
-from jax_ext._dispatch.sharding import notation
+from jax_ext._dispatch.sharding import explicit, notation
 from jax_ext._dispatch.sharding.splits import Shard
 from jax_ext._kernel import faults
 
@@ -74,6 +75,18 @@ def rule(operands: Sequence[str], results: Sequence[str], groups: RowGroups) -> 
 def like_one_group(rows: jax.Array, weights: jax.Array, *, out_sharding: Any) -> jax.Array:
     """A dense product that is sharded as the grouped one is."""
     return jnp.matmul(rows, weights.sum(0, weights.dtype), out_sharding=out_sharding)
+
+
+def product_sharding(
+    operation: str, a: jax.Array, b: jax.Array, is_grouped: bool, out: Any, transpose_b: bool
+) -> NamedSharding | None:
+    """Of a dense or grouped product on an Explicit mesh, with `jnp.matmul`'s errors."""
+
+    def like(a: jax.Array, b: jax.Array, out_sharding: Any) -> jax.Array:
+        plain = like_one_group if is_grouped else jnp.matmul
+        return plain(a, b.mT if transpose_b else b, out_sharding=out_sharding)
+
+    return explicit.result_sharding(operation, like, [a, b], out)
 
 
 def checked_groups(operation: str, sizes: Any, offset: Any, weights: str, held: int) -> RowGroups:

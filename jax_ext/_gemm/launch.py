@@ -90,9 +90,14 @@ def aligned(columns: int, dtype: DType) -> int:
     return columns + -columns % (16 // dtype.itemsize)
 
 
-def with_aligned_rows(x: jax.Array) -> jax.Array:
-    extra = aligned(x.shape[-1], x.dtype) - x.shape[-1]
+def padded_to(x: jax.Array, multiple: int) -> jax.Array:
+    """With zeros at the end of each row."""
+    extra = -x.shape[-1] % multiple
     return jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, extra)]) if extra else x
+
+
+def with_aligned_rows(x: jax.Array) -> jax.Array:
+    return padded_to(x, 16 // x.dtype.itemsize)
 
 
 def divisor(value: int) -> dict[str, int]:

@@ -13,7 +13,6 @@ from jax_ext._base.coercion import as_arrays, boolean, integers
 from jax_ext._base.mesh_types import check_summed
 from jax_ext._base.numerics import FLOATS, default_precision, result_dtype
 from jax_ext._dispatch.residuals import named
-from jax_ext._dispatch.sharding import explicit
 from jax_ext._dispatch.sharding.explicit import OutSharding
 from jax_ext._gemm import groups as grouping
 from jax_ext._ops.fp8 import reference, weights
@@ -115,11 +114,9 @@ def matmul(
     matrices = checked_pair("fp8.matmul", "w", w, OF_WEIGHTS)
     values = {"x": rows.values, "w": matrices.values}
     groups = grouping.checked("fp8.matmul", values, "N, K", group_sizes, group_offset)
-
-    def like(x: jax.Array, w: jax.Array, out_sharding: Any) -> jax.Array:
-        plain = grouping.like_one_group if groups else jnp.matmul
-        return plain(x, w.mT, out_sharding=out_sharding)
-
+    sharding = grouping.product_sharding(
+        "fp8.matmul", rows.values, matrices.values, bool(groups), out_sharding, transpose_b=True
+    )
     tokens, stack = ("m", "g") if groups else ("t", "")
     found = bind(
         product_p,
@@ -127,6 +124,6 @@ def matmul(
         groups,
         [Field("y", f"{tokens}n", result_dtype(preferred_element_type, jnp.bfloat16))],
         Options(precision=default_precision()),
-        explicit.result_sharding("fp8.matmul", like, [*values.values()], out_sharding),
+        sharding,
     )
     return named("jax_ext.fp8.matmul", found["y"])

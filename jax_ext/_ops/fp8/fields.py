@@ -14,7 +14,8 @@ import numpy as np
 from jax.sharding import PartitionSpec
 
 from jax_ext._base.numerics import DType, ceil_div
-from jax_ext._dispatch.sharding import notation
+from jax_ext._gemm import groups as grouping
+from jax_ext._gemm.groups import RowGroups
 from jax_ext._ops.fp8.formats import BLOCK, E4M3, Scaled
 
 type Sides = Mapping[str, tuple[int, ...]]
@@ -82,7 +83,7 @@ def sides_of(fields: Sequence[Field], arrays: Sequence[Any]) -> Sides:
 
 
 def rule(
-    operands: Sequence[Field], results: Sequence[Field], sides: Sides, whole: str, groups: int
+    operands: Sequence[Field], results: Sequence[Field], sides: Sides, whole: str, groups: RowGroups
 ) -> str:
     """Only whole blocks can be split along with their scales."""
     spare = iter(string.ascii_uppercase)
@@ -99,4 +100,4 @@ def rule(
         ["".join(map(names.__getitem__, x.letters)) for x in each_array(fields)]
         for fields in (operands, results)
     )
-    return notation.spell([*given, *["_", ""][:groups]], made)
+    return grouping.rule(given, made, groups)

@@ -16,7 +16,7 @@ from jax.interpreters import ad, batching, mlir
 from jax.sharding import NamedSharding, PartitionSpec, reshard
 
 from jax_ext._base.mesh_types import vary_alike
-from jax_ext._dispatch.primitives import Results, new_primitive
+from jax_ext._dispatch.primitives import Results, jvp_through, new_primitive
 from jax_ext._dispatch.sharding import explicit
 from jax_ext._gemm.groups import RowGroups
 from jax_ext._ops.fp8.fields import Field
@@ -130,12 +130,7 @@ def _gradient(name: str, letters: str, aval: Any) -> Field:
 
 
 def _jvp(primals: Results, tangents: Sequence[Any], **static: Any) -> Any:
-    changes = {at: x for at, x in enumerate(tangents) if type(x) is not ad.Zero}
-
-    def of_varied(varied: dict[int, jax.Array]) -> Results:
-        return _differentiable(*(varied.get(at, x) for at, x in enumerate(primals)), **static)
-
-    return jax.jvp(of_varied, [{at: primals[at] for at in changes}], [changes])
+    return jvp_through(functools.partial(_differentiable, **static), primals, tangents)
 
 
 def _batch(leaves: Results, dims: Sequence[int | None], *, layer: Layer, tree: Any) -> Any:

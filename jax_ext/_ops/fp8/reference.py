@@ -15,6 +15,7 @@ from jax import lax
 from jax_ext._base.numerics import DType, ceil_div
 from jax_ext._gemm import groups as grouping
 from jax_ext._gemm.epilogue.program import Program
+from jax_ext._gemm.launch import padded_to
 from jax_ext._ops.fp8.formats import (
     BLOCK,
     E4M3,
@@ -98,7 +99,7 @@ class LaxSteps(NamedTuple):
     def multiply(self, x: Scaled, weights: Sequence[Scaled], rows: Rows, dtype: DType) -> jax.Array:
         """Two arrays of weights follow each other along K, each padded to whole blocks."""
         a, b = dequantized(*x, OF_ROWS), [dequantized(*w, OF_WEIGHTS) for w in weights]
-        whole = jnp.concatenate([*map(_in_whole_blocks, b)], -1) if b[1:] else b[0]
+        whole = jnp.concatenate([padded_to(w, BLOCK) for w in b], -1) if b[1:] else b[0]
         if not rows.groups:
             return jnp.matmul(a, whole[0].T, precision=self.precision).astype(dtype)
         return self._ragged(a, whole, rows, transpose_weights=True).astype(dtype)
@@ -149,7 +150,7 @@ class LaxSteps(NamedTuple):
         factor = 1 if weights is None else weights.reshape(-1, 1)[choices]
         hidden, *d_pair = program.evaluate([*pair, factor * product])
         d_pair = [*map(_narrowed, d_pair)]
-        joined = jnp.concatenate([*map(_in_whole_blocks, d_pair)], -1)
+        joined = jnp.concatenate([padded_to(d, BLOCK) for d in d_pair], -1)
         by_tokens = [_narrowed(factor * hidden), *([joined] if parts == 1 else d_pair)]
         return (
             self._by_rows(joined),
@@ -189,10 +190,6 @@ class LaxSteps(NamedTuple):
     def _ragged(self, a: jax.Array, b: jax.Array, rows: Rows, **how: bool) -> jax.Array:
         params = RaggedDotParams(self.held, _FLOAT32, self.precision, **how)
         return ragged_with_lax(a, b, *rows.groups, params=params)[0]
-
-
-def _in_whole_blocks(x: jax.Array) -> jax.Array:
-    return jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, -x.shape[-1] % BLOCK)])
 
 
 def _unsorted(x: jax.Array, rows: Rows) -> jax.Array:

@@ -100,7 +100,7 @@ def _why_unsupported(*operands: Any, params: Params) -> str | None:
 
 def _rule(whole: str, *operands: Any, params: Params) -> str:
     sides, groups = sides_of(params.operands, operands), by_name(params.operands, operands)[1]
-    return fields.rule(params.operands, params.results, sides, whole, len(groups))
+    return fields.rule(params.operands, params.results, sides, whole, groups)
 
 
 def _on_shard(
@@ -138,7 +138,7 @@ def _without_unused(is_used: list[bool], equation: Any) -> tuple[list[bool], Any
     )
 
 
-def refuse_derivative(*_: object, **__: object) -> NoReturn:
+def _refuse_derivative(*_: object, **__: object) -> NoReturn:
     raise TypeError(
         "jax_ext.fp8.matmul has no derivative, and the other fp8 products have first derivatives "
         "in reverse mode alone; train with fp8.dot_general, or write a jax.custom_vjp"
@@ -152,7 +152,7 @@ def _define(name: str, compute: Callable[..., Arrays], whole: str = "", **how: A
         reference=functools.partial(_run, LaxSteps, compute),
         why_unsupported=_why_unsupported,
         launch=functools.partial(_run, KernelSteps, compute),
-        jvp=refuse_derivative,
+        jvp=_refuse_derivative,
         sharding=Sharding(
             functools.partial(_rule, whole),
             lambda shard, _, *operands, **static: _on_shard(primitive, shard, *operands, **static),

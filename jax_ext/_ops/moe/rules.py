@@ -9,12 +9,11 @@ from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import jax
-from jax.interpreters import ad
 from jax.sharding import reshard
 
 from jax_ext._base.mesh_types import vary_alike
 from jax_ext._dispatch.op import define_op
-from jax_ext._dispatch.primitives import Results
+from jax_ext._dispatch.primitives import Results, jvp_through
 from jax_ext._dispatch.residuals import named
 from jax_ext._dispatch.sharding.batches import Batches
 from jax_ext._dispatch.sharding.explicit import sharding_of
@@ -160,12 +159,7 @@ def _jvp(
     layer: Any = functools.partial(_with_backward, params)
     for batch in reversed(batches):
         layer = jax.vmap(layer, [0 if at in batch.operands else None for at in range(len(primals))])
-    changes = {at: x for at, x in enumerate(tangents) if type(x) is not ad.Zero}
-
-    def of_varied(varied: dict[int, jax.Array]) -> Results:
-        return [layer(*(varied.get(at, x) for at, x in enumerate(primals)))]
-
-    return jax.jvp(of_varied, [{at: primals[at] for at in changes}], [changes])
+    return jvp_through(lambda *operands: [layer(*operands)], primals, tangents)
 
 
 experts_p = define_op(

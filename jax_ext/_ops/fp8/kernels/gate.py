@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jax_ext._base.numerics import ceil_div
@@ -13,6 +12,7 @@ from jax_ext._gemm.config import Tiling
 from jax_ext._gemm.epilogue.function import with_program
 from jax_ext._gemm.epilogue.program import Program
 from jax_ext._gemm.group_table import make_table
+from jax_ext._gemm.launch import padded_to
 from jax_ext._kernel.buffer import Buffer
 from jax_ext._kernel.launch import Launch
 from jax_ext._ops.fp8.formats import BLOCK, Rows, Scaled
@@ -50,7 +50,7 @@ def gate(
     run = with_program(program, 2, KERNELS / "fp8/gate.cu", "jax_ext_fp8_gate", _gate)
     found, _ = run(
         (arrays.aligned(x), [*map(arrays.aligned, weights)], tables),
-        [jnp.pad(b.astype(np.float32), [(0, 0), (0, -width % BLOCK)]) for b in biases],
+        [padded_to(b.astype(np.float32), BLOCK) for b in biases],
         rows.choices if keeps else None,
         tiles=tiles,
         width=width,

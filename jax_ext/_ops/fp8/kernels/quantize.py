@@ -3,12 +3,12 @@
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
 from jax_ext._base.numerics import ceil_div
 from jax_ext._compiler.headers import KERNELS
 from jax_ext._gemm.epilogue.function import PIECE_COLUMNS
 from jax_ext._gemm.group_table import TableRequest, make_table, span_count
+from jax_ext._gemm.launch import padded_to
 from jax_ext._kernel.buffer import Buffer
 from jax_ext._kernel.decorator import kernel
 from jax_ext._kernel.launch import Builtin, Launch
@@ -19,12 +19,10 @@ _FILE = KERNELS / "fp8/quantize.cu"
 _BAND = 4  # The tiles of a block that must first look its rows up.
 
 
-def in_whole_pieces(x: jax.Array) -> jax.Array:
-    return jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, -x.shape[-1] % PIECE_COLUMNS)])
-
-
 def quantize_weights(w: jax.Array, wanted: tuple[bool, ...], power_of_two: bool) -> Any:
-    found = _weights(in_whole_pieces(w), shape=w.shape, wanted=wanted, power_of_two=power_of_two)
+    found = _weights(
+        padded_to(w, PIECE_COLUMNS), shape=w.shape, wanted=wanted, power_of_two=power_of_two
+    )
     return [*map(arrays.trimmed, found, w.shape[:0:-1])]
 
 
@@ -33,7 +31,7 @@ def quantize(x: Any, rows: Rows, held: int, wanted: tuple[bool, ...], power_of_t
     count, columns = len(values if rows.choices is None else rows.choices), values.shape[1]
     request = TableRequest(count, held, 1, BLOCK)
     by_rows, by_tokens = _rows(
-        (in_whole_pieces(values), scales),
+        (padded_to(values, PIECE_COLUMNS), scales),
         make_table(rows.groups, request=request) if rows.groups else None,
         rows.choices,
         shape=(count, columns, held),

@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 import jax
 
 from jax_ext._base.numerics import DType
+from jax_ext._gemm.epilogue.function import PIECE_COLUMNS
+from jax_ext._gemm.launch import padded_to
 from jax_ext._ops.fp8.formats import Rows, Scaled
 from jax_ext._ops.fp8.kernels import gate, matmul, quantize, weight_gradient
 from jax_ext._ops.fp8.kernels.arrays import ByTokens
@@ -44,6 +46,6 @@ class KernelSteps(NamedTuple):
     def unsort(
         self, y: jax.Array, rows: jax.Array, weights: Any = None, biases: Any = None
     ) -> jax.Array:
-        biases = biases and (quantize.in_whole_pieces(biases[0]), biases[1])
-        sums = unsort_with_kernel(quantize.in_whole_pieces(y), rows, weights, biases)
+        biases = biases and (padded_to(biases[0], PIECE_COLUMNS), biases[1])
+        sums = unsort_with_kernel(padded_to(y, PIECE_COLUMNS), rows, weights, biases)
         return sums[:, : y.shape[1]]
