@@ -91,22 +91,6 @@ __device__ __forceinline__ Eight<float> dequantized(const Packed<__nv_fp8_e4m3>&
   return eight;
 }
 
-// A branch would keep the next row's work from starting early.
-template <typename Words>
-__device__ __forceinline__ void store_if(bool is_inside, void* to, Words words) {
-  if constexpr (sizeof(Words) == 8) {
-    asm volatile(
-        "{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.v2.b32 [%1], {%2, %3}; }" ::"r"(
-            int(is_inside)),
-        "l"(to), "r"(words.x), "r"(words.y));
-  } else {
-    asm volatile(
-        "{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.v4.b32 [%1], {%2, %3, %4, %5}; }" ::"r"(
-            int(is_inside)),
-        "l"(to), "r"(words.x), "r"(words.y), "r"(words.z), "r"(words.w));
-  }
-}
-
 // A row-major array and its scales. Its rows are padded to 16 bytes.
 struct ByRows {
   // `row` is negative for none. `column` is the tile's.

@@ -84,25 +84,34 @@ __device__ __forceinline__ Eight<T> load_eight(const T* from) {
   return load_packed<false>(from).unpacked();
 }
 
+// Stores a uint2 or a uint4. With a branch, the loads that follow could not start early.
+template <typename Words>
+__device__ __forceinline__ void store_if(bool is_inside, void* to, Words words) {
+  if constexpr (sizeof(Words) == 8) {
+    asm volatile(
+        "{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.v2.b32 [%1], {%2, %3}; }" ::"r"(
+            int(is_inside)),
+        "l"(to), "r"(words.x), "r"(words.y));
+  } else {
+    asm volatile(
+        "{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.v4.b32 [%1], {%2, %3, %4, %5}; }" ::"r"(
+            int(is_inside)),
+        "l"(to), "r"(words.x), "r"(words.y), "r"(words.z), "r"(words.w));
+  }
+}
+
 struct Piece {
-  // Stores at a multiple of 8 elements, if the piece `is_inside`. With a branch for that, the loads
-  // of the next piece could not start early.
+  // Stores at a multiple of 8 elements, if the piece `is_inside`.
   template <typename T>
   __device__ __forceinline__ void store(T* to, const Eight<T>& eight) const {
     const uint32_t* words = reinterpret_cast<const uint32_t*>(&eight);
     if constexpr (sizeof(T) == 1) {
-      asm volatile(
-          "{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.v2.b32 [%1], {%2, %3}; }" ::"r"(
-              int(is_inside)),
-          "l"(to), "r"(words[0]), "r"(words[1]));
+      store_if(is_inside, to, uint2{words[0], words[1]});
     } else {
 #pragma unroll
       for (int i = 0; i < sizeof(T) / 2; ++i, words += 4) {
-        asm volatile(
-            "{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.v4.b32 [%1], {%2, %3, %4, %5}; }" ::
-                "r"(int(is_inside)),
-            "l"(reinterpret_cast<uint4*>(to) + i), "r"(words[0]), "r"(words[1]), "r"(words[2]),
-            "r"(words[3]));
+        store_if(is_inside, reinterpret_cast<uint4*>(to) + i,
+                 uint4{words[0], words[1], words[2], words[3]});
       }
     }
   }
