@@ -1,6 +1,7 @@
 """A model of a dense product's time.
 
-It is fitted to times on an H200, and benchmarks/matmul_tilings.py shows how well it does.
+It is fitted to times on an H200, or for block scales on an H100. benchmarks/matmul_tilings.py shows
+how well it does.
 """
 
 from jax_ext._base.numerics import ceil_div
@@ -24,11 +25,12 @@ def estimated_microseconds(problem: Problem, tiling: Tiling, multiprocessors: in
 
     # A step waits for the tensor cores, its rows or a free stage. A tile ends with its store.
     rows = sum(load.rows for load in tiling.loads(problem))
-    multiplying = 0.593 * area + rows / 14_200
+    multiplying, storing = 0.593 * area + rows / 14_200, 0.175 + 0.944 * area
     if problem.is_block_scaled:  # A warpgroup on its own cannot multiply while it scales.
-        multiplying = max(0.745 * area, 0.12 + tiling.n / 640)
+        multiplying = max(0.08 + 0.665 * area, 0.12 + tiling.n / 640)
+        storing += 0.7 * area**2
     step = max(multiplying, rows / (1100 if multicasts else 1250), 1.03 / tiling.stages)
-    in_blocks = in_a_block * step + waves * (0.175 + 0.944 * area)
+    in_blocks = in_a_block * step + waves * storing
 
     # L2 serves a fixed number of lines a microsecond, to all blocks together.
     all_steps = steps * tiling.tile_count(problem) * tiling.cluster_size
