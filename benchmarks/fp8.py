@@ -1,10 +1,11 @@
-"""jax_ext.fp8: its product beside cuBLAS, its quantiser beside a copy, and layers beside bf16."""
+"""jax_ext.fp8: its product beside peers, its quantiser beside a copy, and layers beside bf16."""
 
 import functools
+import importlib.util
 import itertools
 import math
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import harness
@@ -26,35 +27,54 @@ MLP_TARGET, EXPERTS_TARGET = 1.4, 1.35
 ROTATED_BYTES = 1 << 28  # Several times L2.
 
 
-def rotating(function: Callable[..., Any], sets: Sequence[Any]) -> Callable[[int], Any]:
-    turns = itertools.cycle(sets)
-    return lambda _: function(*next(turns))
+def rotating(
+    function: Callable[..., Any], sets: Sequence[Any], turns: Iterator[int] | None = None
+) -> Callable[[int], Any]:
+    order = turns or itertools.cycle(range(len(sets)))
+    return lambda _: function(*sets[next(order)])
 
 
-def for_cublas(x: Any, w: Any) -> Sequence[torch.Tensor]:
-    """Its scales of x are column-major."""
+def cublas(x: Any, x_scales: Any, w: Any, w_scales: Any) -> torch.Tensor:
+    return torch._scaled_mm(x, w.T, x_scales, w_scales.T, out_dtype=torch.bfloat16)
+
+
+def deep_gemm(x: Any, x_scales: Any, w: Any, w_scales: Any) -> torch.Tensor:
+    from deep_gemm import fp8_gemm_nt
+
+    y = torch.empty(len(x), len(w), dtype=torch.bfloat16, device=x.device)
+    fp8_gemm_nt((x, x_scales), (w, w_scales), y)
+    return y
+
+
+def for_peers(x: Any, w: Any) -> Sequence[torch.Tensor]:
+    """Their scales of x are column-major."""
     x, x_scales, w, w_scales = map(as_tensor, (*x, *w))
-    return x, w.T, x_scales.T.contiguous().T, w_scales.T
+    return x, x_scales.T.contiguous().T, w, w_scales
 
 
 def products() -> None:
-    ours, ratios = jax.jit(fp8.matmul), []
-    cublas = functools.partial(torch._scaled_mm, out_dtype=torch.bfloat16)
+    ours, peers, ratios = jax.jit(fp8.matmul), {"cuBLAS": cublas}, []
+    if importlib.util.find_spec("deep_gemm"):
+        peers["DeepGEMM"] = deep_gemm
+    else:
+        print("DeepGEMM is left out; build it from its repository to time it.")
     for n, k in WEIGHTS:
         count = math.ceil(ROTATED_BYTES / (n * k))
         weights = [fp8.quantize(normal(n, k), (128, 128)) for _ in range(count)]
         for m in ROWS:
             x = fp8.quantize(normal(m, k))
             sets = [(x, w) for w in weights]
-            theirs = [for_cublas(*pair) for pair in sets]
-            assert relative_error(ours(*sets[0]), cublas(*theirs[0])) < harness.TOLERANCE
-            # Each starts where the other will not have been of late.
-            later = theirs[count // 2 :] + theirs[: count // 2]
-            times = profiled({"ours": rotating(ours, sets), "cuBLAS": rotating(cublas, later)})
-            ratios.append(times["cuBLAS"] / times["ours"])
-            harness.report(f"{m}x{n}x{k}", times, {"cuBLAS": EACH_TARGET}, 2 * m * n * k)
+            theirs = [for_peers(*pair) for pair in sets]
+            for peer in peers.values():
+                assert relative_error(ours(*sets[0]), peer(*theirs[0])) < harness.TOLERANCE
+            # All take turns with one rotation, so that none finds another's weights in L2.
+            turns = itertools.cycle(range(count))
+            calls = {"ours": rotating(ours, sets, turns)}
+            times = profiled(calls | {x: rotating(peers[x], theirs, turns) for x in peers})
+            ratios.append(min(times[x] for x in peers) / times["ours"])
+            harness.report(f"{m}x{n}x{k}", times, dict.fromkeys(peers, EACH_TARGET), 2 * m * n * k)
     mean = harness.at_least(statistics.geometric_mean(ratios), MEAN_TARGET)
-    print(f"Geometric mean of the speeds over cuBLAS: {mean}")
+    print(f"Geometric mean of the speeds over the faster peer: {mean}")
 
 
 def quantizer() -> None:
