@@ -49,6 +49,13 @@ def sharding_of(aval: Any) -> NamedSharding | None:
     return aval.sharding if aval.sharding.mesh.explicit_axes else None
 
 
+def not_reduced(x: jax.Array) -> jax.Array:
+    """For an operation whose backward pass gives whole sums."""
+    sharding = jax.typeof(x).sharding
+    plain = sharding.update(spec=PartitionSpec(*sharding.spec.partitions))
+    return reshard(x, plain) if sharding.spec.reduced else x
+
+
 def with_batch(
     sharding: NamedSharding | None, operands: Sequence[jax.Array], dims: Sequence[int | None]
 ) -> NamedSharding | None:

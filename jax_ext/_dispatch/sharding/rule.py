@@ -44,7 +44,7 @@ class Sharding(NamedTuple):
     # For code outside this package: a hash of it, from all types it may meet and `params`.
     digest: Callable[..., str] | None = None
     # From `params`: for each result of an element, None or how it lies on an Explicit mesh.
-    specs: Callable[[Any], Sequence[PartitionSpec | None]] | None = None
+    specs: Callable[[Any], Sequence[PartitionSpec | None]] = lambda _: ()
 
     def has_work(self, operands: Sequence[Any], results: Sequence[Any]) -> bool:
         multiplies = self.is_gemm or self.is_heavy
@@ -62,7 +62,7 @@ class Sharding(NamedTuple):
             result_type(operands, (*batched.result_sides(batches), *x.shape), x.dtype)
             for x in of_element(*batched.elements(operands, batches), params=params)
         ]
-        specs = self.specs(params) if self.specs else [None] * len(types)
+        specs = self.specs(params) or [None] * len(types)
         if sharding is None and not any(specs) and not any(map(is_partitioned, operands)):
             return types
         subscripts = self._work(operands, params, batches).subscripts

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
-from jax.sharding import NamedSharding, PartitionSpec, reshard
+from jax.sharding import NamedSharding
 
 from jax_ext._base.mesh_types import vary_alike
 from jax_ext._dispatch.primitives import Results, jvp_through, new_primitive
@@ -42,17 +42,10 @@ def apply(layer: Layer, operands: Lettered, groups: RowGroups) -> jax.Array:
     """The operands have x, and `Forms` whose names start with w_ or are w."""
     layer = layer._replace(letters=tuple((name, x[0]) for name, x in operands.items()))
     leaves, tree = jax.tree.flatten(({name: x[1] for name, x in operands.items()}, [*groups]))
-    leaves = vary_alike([*map(_not_reduced, leaves)])
+    leaves = vary_alike([*map(explicit.not_reduced, leaves)])
     if layer.sharding and layer.sharding.spec.unreduced:  # JAX expands those before it lowers.
         return _differentiable(*leaves, layer=layer, tree=tree)[0]
     return _layer_p.bind(*leaves, layer=layer, tree=tree)[0]
-
-
-def _not_reduced(x: jax.Array) -> jax.Array:
-    """A backward pass gives whole sums."""
-    sharding = jax.typeof(x).sharding
-    plain = sharding.update(spec=PartitionSpec(*sharding.spec.partitions))
-    return reshard(x, plain) if sharding.spec.reduced else x
 
 
 def _forward(

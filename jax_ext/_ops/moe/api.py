@@ -12,6 +12,7 @@ from jax_ext._base.coercion import as_arrays, boolean, promoted
 from jax_ext._base.mesh_types import check_summed, vary_alike
 from jax_ext._base.numerics import default_precision
 from jax_ext._dispatch.residuals import named
+from jax_ext._dispatch.sharding.explicit import not_reduced
 from jax_ext._ops.fp8 import mlp as in_fp8
 from jax_ext._ops.moe import arguments
 from jax_ext._ops.moe.activation import programs
@@ -108,7 +109,7 @@ def _in_16_bits(
     arguments.check_floats(_NAME, arrays["x"])
     arrays = _in_layout(arrays | routing, layout)
     check_summed(_NAME, [*arrays.values()])
-    arrays = dict(zip(arrays, vary_alike([*arrays.values()]), strict=True))
+    arrays = dict(zip(arrays, vary_alike([*map(not_reduced, arrays.values())]), strict=True))
 
     params = ExpertsParams(layout, *programs(activation), default_precision(), (*arrays,), ("y",))
     if not (routing["ids"].size and arrays["w_down"].size):

@@ -5,6 +5,7 @@ from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import PartitionSpec
 
 from jax_ext._gemm.epilogue.program import Program
 
@@ -59,6 +60,7 @@ class ExpertsParams(NamedTuple):
     operands: tuple[str, ...]
     results: tuple[str, ...]  # In the backward pass, those whose gradients they are.
     clears: bool = False  # Or else the pre-activations of a choice of no expert stay unwritten.
+    specs: tuple[PartitionSpec | None, ...] = ()  # Of the gradients, on an Explicit mesh.
 
     @property
     def is_backward(self) -> bool:

@@ -9,7 +9,6 @@ from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import jax
-from jax.sharding import reshard
 
 from jax_ext._base.mesh_types import vary_alike
 from jax_ext._dispatch.op import define_op
@@ -92,7 +91,7 @@ def _on_shard(
     shard: Shard, _: Callable[..., Results], *operands: Any, params: ExpertsParams, batches: Batches
 ) -> Results:
     # Devices that share the experts add up their pre-activations.
-    own = params._replace(clears=params.clears or "g" in shard.parts)
+    own = params._replace(clears=params.clears or "g" in shard.parts, specs=())
 
     def run(arrays: Arrays) -> Arrays:
         leaves = vary_alike([*arrays.values()])
@@ -137,14 +136,10 @@ def _forward(params: ExpertsParams, *operands: jax.Array) -> tuple[jax.Array, Ar
 
 def _backward(params: ExpertsParams, saved: Arrays, dy: jax.Array) -> tuple[Any, ...]:
     floats = tuple(name for name in params.operands if name != "ids")
-    backward = params._replace(operands=(*params.operands, *KEPT, "y"), results=floats)
-    found = bind_experts({**saved, "y": dy}, backward)
-
-    def gradient(name: str) -> jax.Array:
-        sharding = sharding_of(jax.typeof(saved[name]))
-        return reshard(found[name], sharding) if sharding else found[name]
-
-    return tuple(gradient(name) if name in floats else None for name in params.operands)
+    shardings = (sharding_of(jax.typeof(saved[name])) for name in floats)
+    specs = tuple(x.spec if x else None for x in shardings)
+    backward = params._replace(operands=(*params.operands, *KEPT, "y"), results=floats, specs=specs)
+    return tuple(map(bind_experts({**saved, "y": dy}, backward).get, params.operands))
 
 
 _with_backward.defvjp(_forward, _backward)
@@ -170,5 +165,12 @@ experts_p = define_op(
     launch=functools.partial(_on_rows, launch, around=launch.in_whole_pieces),
     jvp=_jvp,
     batch=_batch,
-    sharding=Sharding(_rule, _on_shard, is_gemm=False, groups_at=0, is_heavy=True),
+    sharding=Sharding(
+        _rule,
+        _on_shard,
+        is_gemm=False,
+        groups_at=0,
+        is_heavy=True,
+        specs=lambda params: params.specs,
+    ),
 )

@@ -92,6 +92,16 @@ def test_fused_weights_split_by_their_width(kind, fusion):
     assert "all-gather" not in step.as_text() and "all-to-all" not in step.as_text()
 
 
+def test_reduced_weights():
+    def layer(arrays, ids):
+        reduced = {x: jax.reshard(arrays[x], P(reduced={"x"})) for x in ("w_gate", "w_down")}
+        return ours(arrays | reduced, ids)
+
+    mesh, arguments = grid(AxisType.Explicit, "cpu"), seeded(SIZE)
+    step, operands = compiled_step(layer, mesh, arguments, specs("x", None, None, None))
+    assert_near(step(*operands), expected(*arguments), 0.02)
+
+
 def test_a_split_between_the_gate_and_up_is_an_error():
     arrays, ids, dy = seeded(SIZE)
     arguments = stored(arrays, "concatenated"), ids, dy
