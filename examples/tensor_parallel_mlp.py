@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import P, lax
+from jax import P
 from reporting import describe_devices, describe_kernels, relative_error
 from sharding import shard
 
@@ -33,17 +33,8 @@ class Weights(NamedTuple):
 WEIGHT_SPECS = Weights(gate=P(None, AXIS), up=P(None, AXIS), down=P(AXIS, None))
 
 
-@jax.custom_vjp
-def to_every_device(x: jax.Array) -> jax.Array:
-    """JAX would do this by itself, but would then sum the gradient with lax.psum."""
-    return lax.pcast(x, AXIS, to="varying")
-
-
-to_every_device.defvjp(lambda x: (to_every_device(x), None), lambda _, g: (jax_ext.psum(g, AXIS),))
-
-
 def parallel_mlp(x: jax.Array, w: Weights) -> jax.Array:
-    hidden = jax_ext.gated_matmul(to_every_device(x), w.gate, w.up)
+    hidden = jax_ext.gated_matmul(jax_ext.pvary(x, AXIS), w.gate, w.up)
     return jax_ext.psum(jax_ext.matmul(hidden, w.down), AXIS)
 
 

@@ -21,11 +21,24 @@ from jax_ext._ops.collective_matmul.api import all_gather_matmul, matmul_psum_sc
 from jax_ext._ops.collectives.exchange import all_gather, all_to_all, ppermute, psum_scatter
 from jax_ext._ops.collectives.reduce import pmax, pmean, pmin, psum
 from jax_ext._ops.collectives.tuning import collective_tuning
+from jax_ext._ops.collectives.varying import pvary
 from jax_ext._ops.gated_matmul.api import gated_matmul
 from jax_ext._ops.gated_matmul.mlp import gated_mlp
 from jax_ext._ops.gemm.api import gemm
 from jax_ext._ops.matmul.api import matmul
 from jax_ext._ops.matmul.general import dot_general, einsum
+from jax_ext._ops.overlap.api import (
+    Future,
+    all_gather_start,
+    all_to_all_start,
+    pmax_start,
+    pmean_start,
+    pmin_start,
+    ppermute_start,
+    psum_scatter_start,
+    psum_start,
+    start,
+)
 from jax_ext._ops.psum_rms_norm.api import psum_rms_norm
 from jax_ext._ops.ragged_all_to_all.api import ragged_all_to_all
 from jax_ext._ops.ragged_dot.api import ragged_dot
@@ -35,6 +48,7 @@ from jax_ext._tools.autotune import autotune
 __all__ = [
     "Buffer",
     "CompileError",
+    "Future",
     "GemmConfig",
     "Launch",
     "Runtime",
@@ -43,7 +57,9 @@ __all__ = [
     "TensorMap",
     "all_gather",
     "all_gather_matmul",
+    "all_gather_start",
     "all_to_all",
+    "all_to_all_start",
     "autotune",
     "checkpoint_policies",
     "collective_tuning",
@@ -63,15 +79,23 @@ __all__ = [
     "moe",
     "multiprocessor_count",
     "pmax",
+    "pmax_start",
     "pmean",
+    "pmean_start",
     "pmin",
+    "pmin_start",
     "ppermute",
+    "ppermute_start",
     "psum",
     "psum_rms_norm",
     "psum_scatter",
+    "psum_scatter_start",
+    "psum_start",
+    "pvary",
     "ragged_all_to_all",
     "ragged_dot",
     "ragged_dot_general",
+    "start",
     "symmetric",
     "testing",
     "to_numpy",

@@ -10,6 +10,7 @@ TEAM_HEADER_BYTES: int
 MAILBOX_BLOCKS: int
 INBOX_PACKETS: int
 PROGRESS_SLOTS: int
+NCCL_BLOCKS: int
 OLDEST_NCCL: int
 STATE: Any
 REGISTER_SEGMENT: dict[str, object]
@@ -17,6 +18,9 @@ EMPTY: dict[str, object]
 LAUNCH: dict[str, object]
 COLLECTIVE: dict[str, object]
 UNCAPTURED_COLLECTIVE: dict[str, object]
+START_LAUNCH: dict[str, object]
+START_COLLECTIVE: dict[str, object]
+DONE: dict[str, object]
 CHECK_ON_CPU: dict[str, object]
 CHECK_ON_GPU: dict[str, object]
 
@@ -32,6 +36,7 @@ OTHER_RECEIVE_SIZES: int
 SLICES_OVERLAP: int
 
 def describe_fault(cause: int, /) -> str: ...
+def has_multicast(ordinal: int) -> bool: ...
 def faults() -> list[str]: ...
 
 # Lifetime.
@@ -90,6 +95,8 @@ class Attributes:
 
 class Program:
     def __init__(self, ordinal: int, comm: int, /) -> None: ...
-    def append(self, attributes: Attributes, buffers: Sequence[int], /) -> None: ...
+    def append(
+        self, attributes: Attributes, buffers: Sequence[int], /, is_started: bool = False
+    ) -> None: ...
     def initialize(self, stream: int, /) -> None: ...
     def execute(self, stream: int, /) -> None: ...

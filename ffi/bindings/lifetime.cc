@@ -85,7 +85,10 @@ std::map<std::string, int64_t> ReadCounters() {
           {"table_updates", counters.table_updates},
           {"device_calls", counters.device_calls},
           {"host_calls", counters.host_calls},
-          {"captured_calls", counters.captured_calls}};
+          {"captured_calls", counters.captured_calls},
+          {"calls_aside", counters.calls_aside},
+          {"switch_calls", counters.switch_calls},
+          {"rendezvous", counters.rendezvous}};
 }
 
 }  // namespace

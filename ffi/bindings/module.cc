@@ -25,9 +25,10 @@ nb::dict Bundle(StateType type) {
   return bundle;
 }
 
-static nb::dict CollectiveBundle(XLA_FFI_Handler* execute) {
+static nb::dict CollectiveBundle(XLA_FFI_Handler* execute,
+                                 XLA_FFI_Handler* prepare = JaxExtCollectivePrepare) {
   return Bundle({{"instantiate", JaxExtInstantiate},
-                 {"prepare", JaxExtCollectivePrepare},
+                 {"prepare", prepare},
                  {"initialize", JaxExtCollectiveInitialize},
                  {"execute", execute}});
 }
@@ -45,6 +46,7 @@ NB_MODULE(_native, module) {
   module.attr("MAILBOX_BLOCKS") = detail::kMailboxBlocks;
   module.attr("INBOX_PACKETS") = detail::kInboxPackets;
   module.attr("PROGRESS_SLOTS") = detail::kProgressSlots;
+  module.attr("NCCL_BLOCKS") = kNcclBlocks;
   module.attr("OLDEST_NCCL") = jax_ext::nccl::kDeviceApiVersion;
   module.attr("STATE") = Bundle(GpuStateType());
   module.attr("LAUNCH") = Bundle({{"instantiate", JaxExtInstantiate},
@@ -52,6 +54,12 @@ NB_MODULE(_native, module) {
                                   {"execute", JaxExtLaunchExecute}});
   module.attr("COLLECTIVE") = CollectiveBundle(JaxExtCollectiveExecute);
   module.attr("UNCAPTURED_COLLECTIVE") = CollectiveBundle(JaxExtCollectiveExecuteUncaptured);
+  module.attr("START_LAUNCH") = Bundle({{"instantiate", JaxExtInstantiate},
+                                        {"prepare", JaxExtLaunchPrepareStart},
+                                        {"execute", JaxExtLaunchStart}});
+  module.attr("START_COLLECTIVE") =
+      CollectiveBundle(JaxExtCollectiveStart, JaxExtCollectivePrepareStart);
+  module.attr("DONE") = Bundle({{"execute", JaxExtDone}});
   module.attr("REGISTER_SEGMENT") =
       Bundle({{"prepare", JaxExtRegisterPrepare}, {"execute", JaxExtRegisterExecute}});
   module.attr("EMPTY") = Bundle({{"execute", JaxExtEmptyExecute}});
@@ -62,6 +70,7 @@ NB_MODULE(_native, module) {
   module.attr("OTHER_RECEIVE_SIZES") = int(detail::FaultMessage::kOtherReceiveSizes);
   module.attr("SLICES_OVERLAP") = int(detail::FaultMessage::kSlicesOverlap);
   module.def("describe_fault", DescribeFault);
+  module.def("has_multicast", [](int ordinal) { return Device(ordinal).HasMulticast(); });
   module.def("faults", Faults);
   module.def("loaded_nccl_version", jax_ext::nccl::LoadedVersion);
   module.def("timeout_seconds", [] { return Timeout().count(); });

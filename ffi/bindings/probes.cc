@@ -22,11 +22,11 @@ void StoreAttributes(StoredAttributes* stored, nb::dict attributes) {
   }
 }
 
-void Append(Program& program, const StoredAttributes& call,
-            const std::vector<uintptr_t>& addresses) {
+void Append(Program& program, const StoredAttributes& call, const std::vector<uintptr_t>& addresses,
+            bool is_started) {
   std::vector<void*> buffers;
   for (uintptr_t address : addresses) buffers.push_back(reinterpret_cast<void*>(address));
-  program.Append(call, buffers);
+  program.Append(call, buffers, is_started);
 }
 
 }  // namespace
@@ -42,7 +42,7 @@ void DefineProbes(nb::module_& module) {
            [](Program* program, int ordinal, uintptr_t comm) {
              new (program) Program(Runtime::Acquire(), ordinal, ncclComm_t(comm));
            })
-      .def("append", Append)
+      .def("append", Append, nb::arg("call"), nb::arg("addresses"), nb::arg("is_started") = false)
       .def(
           "initialize",
           [](Program& program, uintptr_t stream) { program.Initialize(CUstream(stream)); },

@@ -8,7 +8,7 @@ ffi::Error KernelError(ffi::Dictionary attributes, const std::exception& error) 
       Concat("jax_ext kernel '", name.has_value() ? *name : "", "': ", error.what()));
 }
 
-std::vector<void*> Call::Addresses() const {
+std::vector<void*> Addresses(ffi::RemainingArgs operands, ffi::RemainingRets results) {
   std::vector<void*> buffers;
   buffers.reserve(operands.size() + results.size());
   for (size_t i = 0; i < operands.size(); ++i) {
@@ -21,6 +21,11 @@ std::vector<void*> Call::Addresses() const {
     if (result.has_error()) Fail("result ", i, ": ", result.error().message());
     buffers.push_back((*result)->untyped_data());
   }
+  return buffers;
+}
+
+std::vector<void*> Call::Addresses() const {
+  auto buffers = jax_ext::Addresses(operands, results);
   site.kernel.CheckCount(buffers);
   return buffers;
 }

@@ -45,8 +45,10 @@ struct State : CallSite {
 };
 using GpuState = State<struct Gpu>;
 
+// The operands, then the results.
+std::vector<void*> Addresses(ffi::RemainingArgs operands, ffi::RemainingRets results);
+
 struct Call {
-  // The operands, then the results.
   std::vector<void*> Addresses() const;
 
   CallSite& site;

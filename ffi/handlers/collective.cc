@@ -53,11 +53,23 @@ void Initialize(const Call& call, ffi::RunId id, int32_t ordinal, Communicators 
                   stream);
 }
 
+void PrepareStart(const Call& call, ffi::RunId id, int32_t ordinal, Communicators xla) {
+  call.site.runtime->GetDevice(ordinal).side_stream();
+  Prepare(call, id, ordinal, xla);
+}
+
 void Execute(const Call& call, ffi::RunId id, int32_t ordinal, Communicators xla, CUstream stream) {
   Device& device = call.site.runtime->GetDevice(ordinal);
   Device::Scope scope(device);
   GetTeam(call, CurrentRun(id, ordinal, false), device, xla)
       .Launch(call.site.kernel, call.Addresses(), call.site.CaptureOn(device), stream);
+}
+
+void Start(const Call& call, ffi::RunId id, int32_t ordinal, Communicators xla, CUstream stream) {
+  Device& device = call.site.runtime->GetDevice(ordinal);
+  Device::Scope scope(device);
+  device.side_stream().Start(stream, call.Addresses(),
+                             [&](CUstream side) { Execute(call, id, ordinal, xla, side); });
 }
 
 template <ffi::ExecutionStage kStage>
@@ -76,6 +88,8 @@ auto BindWithStream() {
 constexpr auto kPrepare = Handle<Prepare, ffi::RunId, int32_t, Communicators>;
 constexpr auto kInitialize = Handle<Initialize, ffi::RunId, int32_t, Communicators, CUstream>;
 constexpr auto kExecute = Handle<Execute, ffi::RunId, int32_t, Communicators, CUstream>;
+constexpr auto kPrepareStart = Handle<PrepareStart, ffi::RunId, int32_t, Communicators>;
+constexpr auto kStart = Handle<Start, ffi::RunId, int32_t, Communicators, CUstream>;
 
 }  // namespace
 
@@ -88,6 +102,10 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(JaxExtCollectiveExecute, kExecute,
                               BindWithStream<ffi::ExecutionStage::kExecute>(),
                               {ffi::Traits::kCmdBufferCompatible});
 XLA_FFI_DEFINE_HANDLER_SYMBOL(JaxExtCollectiveExecuteUncaptured, kExecute,
+                              BindWithStream<ffi::ExecutionStage::kExecute>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(JaxExtCollectivePrepareStart, kPrepareStart,
+                              BindCollective<ffi::ExecutionStage::kPrepare>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(JaxExtCollectiveStart, kStart,
                               BindWithStream<ffi::ExecutionStage::kExecute>());
 
 }  // namespace jax_ext

@@ -28,6 +28,11 @@ XLA_FFI_Handler JaxExtCollectivePrepare, JaxExtCollectiveInitialize, JaxExtColle
 // The same, kept out of command buffers.
 XLA_FFI_Handler JaxExtCollectiveExecuteUncaptured;
 
+// Either kind on the side stream, and the wait for it.
+XLA_FFI_Handler JaxExtLaunchPrepareStart, JaxExtLaunchStart;
+XLA_FFI_Handler JaxExtCollectivePrepareStart, JaxExtCollectiveStart;
+XLA_FFI_Handler JaxExtDone;
+
 // A new segment of a symmetric heap.
 XLA_FFI_Handler JaxExtRegisterPrepare, JaxExtRegisterExecute;
 

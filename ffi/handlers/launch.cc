@@ -18,6 +18,32 @@ void Execute(const Call& call, int32_t ordinal, CUstream stream) {
   call.site.kernel.Launch(device, call.Addresses(), stream, nullptr);
 }
 
+void PrepareStart(const Call& call, int32_t ordinal) {
+  call.site.runtime->GetDevice(ordinal).side_stream();
+  Prepare(call, ordinal);
+}
+
+void Start(const Call& call, int32_t ordinal, CUstream stream) {
+  Device& device = call.site.runtime->GetDevice(ordinal);
+  Device::Scope scope(device);
+  device.side_stream().Start(stream, call.Addresses(),
+                             [&](CUstream side) { Execute(call, ordinal, side); });
+}
+
+// The start's call keeps the runtime alive.
+ffi::Error Done(ffi::RemainingArgs operands, ffi::RemainingRets results, ffi::Dictionary attributes,
+                int32_t ordinal, CUstream stream) try {
+  const Runtime::Token runtime = Runtime::Acquire();
+  Device& device = runtime->GetDevice(ordinal);
+  Device::Scope scope(device);
+  device.side_stream().Await(stream, Addresses(operands, results));
+  return ffi::Error::Success();
+} catch (const std::exception& error) {
+  return KernelError(attributes, error);
+}
+
+constexpr auto kPrepareStart = Handle<PrepareStart, int32_t>;
+constexpr auto kStart = Handle<Start, int32_t, CUstream>;
 constexpr auto kPrepare = Handle<Prepare, int32_t>;
 constexpr auto kExecute = Handle<Execute, int32_t, CUstream>;
 
@@ -38,6 +64,18 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(JaxExtLaunchExecute, kExecute,
                                   .Ctx<ffi::DeviceOrdinal>()
                                   .Ctx<ffi::PlatformStream<CUstream>>(),
                               {ffi::Traits::kCmdBufferCompatible});
+
+// A graph cannot end with work on another stream, so these stay out of command buffers.
+XLA_FFI_DEFINE_HANDLER_SYMBOL(JaxExtLaunchPrepareStart, kPrepareStart,
+                              BindCall<ffi::ExecutionStage::kPrepare>().Ctx<ffi::DeviceOrdinal>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(JaxExtLaunchStart, kStart,
+                              BindCall<ffi::ExecutionStage::kExecute>()
+                                  .Ctx<ffi::DeviceOrdinal>()
+                                  .Ctx<ffi::PlatformStream<CUstream>>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(JaxExtDone, Done,
+                              BindArguments<ffi::ExecutionStage::kExecute>()
+                                  .Ctx<ffi::DeviceOrdinal>()
+                                  .Ctx<ffi::PlatformStream<CUstream>>());
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
     JaxExtEmptyExecute,

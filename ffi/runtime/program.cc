@@ -2,18 +2,20 @@
 
 namespace jax_ext {
 
-void Program::Append(const StoredAttributes& attributes, std::vector<void*> buffers) {
+void Program::Append(const StoredAttributes& attributes, std::vector<void*> buffers,
+                     bool is_started) {
   auto site = std::make_unique<CallSite>(runtime_, attributes);
   site->kernel.CheckCount(buffers);
   site->kernel.Load(device_);
-  steps_.emplace_back(std::move(site), std::move(buffers));
+  if (is_started) device_.side_stream();
+  steps_.emplace_back(std::move(site), std::move(buffers), is_started);
 }
 
 void Program::Initialize(CUstream stream) {
   Device::Scope scope(device_);
   uint64_t run = Team::NewRun();
   Team& team = runtime_->GetTeam(device_, comm_);
-  for (const auto& [site, buffers] : steps_) {
+  for (const auto& [site, buffers, _] : steps_) {
     if (!site->kernel.collective) continue;
     team.Initialize(site->kernel, buffers, site->CaptureOn(device_), run, stream);
   }
@@ -22,12 +24,15 @@ void Program::Initialize(CUstream stream) {
 void Program::Execute(CUstream stream) {
   Device::Scope scope(device_);
   Team& team = runtime_->GetTeam(device_, comm_);
-  for (const auto& [site, buffers] : steps_) {
-    if (site->kernel.collective) {
-      team.Launch(site->kernel, buffers, site->CaptureOn(device_), stream);
-    } else {
-      site->kernel.Launch(device_, buffers, stream, nullptr);
-    }
+  for (const auto& [site, buffers, is_started] : steps_) {
+    auto launch = [&](CUstream on) {
+      if (!site->kernel.collective) return site->kernel.Launch(device_, buffers, on, nullptr);
+      team.Launch(site->kernel, buffers, site->CaptureOn(device_), on);
+    };
+    is_started ? device_.side_stream().Start(stream, buffers, launch) : launch(stream);
+  }
+  for (const auto& [_, buffers, is_started] : steps_) {
+    if (is_started) device_.side_stream().Await(stream, buffers);
   }
 }
 

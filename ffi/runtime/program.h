@@ -31,8 +31,9 @@ class Program {
       : runtime_(std::move(runtime)), device_(runtime_->GetDevice(ordinal)), comm_(comm) {}
   Program(const Program&) = delete;
 
-  // Also loads the kernel.
-  void Append(const StoredAttributes& attributes, std::vector<void*> buffers);
+  // Also loads the kernel. A call that `is_started` is awaited at the end of the run.
+  void Append(const StoredAttributes& attributes, std::vector<void*> buffers,
+              bool is_started = false);
   void Initialize(CUstream stream);
   void Execute(CUstream stream);
 
@@ -40,7 +41,7 @@ class Program {
   Runtime::Token runtime_;
   Device& device_;
   ncclComm_t comm_;
-  std::vector<std::pair<std::unique_ptr<CallSite>, std::vector<void*>>> steps_;
+  std::vector<std::tuple<std::unique_ptr<CallSite>, std::vector<void*>, bool>> steps_;
 };
 
 }  // namespace jax_ext

@@ -1,5 +1,6 @@
 #include "ffi/runtime/runtime.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "ffi/runtime/base/cleaner.h"
@@ -9,16 +10,28 @@ namespace jax_ext {
 Runtime::Token Runtime::Source::Acquire() {
   std::lock_guard lock(mutex_);
   if (Token token = current_.lock()) return token;
-  auto freed = std::make_shared<std::promise<void>>();
-  Token token(new Runtime(std::exchange(latest_freed_, freed->get_future())),
-              [freed](Runtime* runtime) {
-                cleaner::Post([=] {
-                  delete runtime;
-                  freed->set_value();
-                });
-              });
+  if (!running_) {
+    freed_ = std::make_shared<std::promise<void>>();
+    running_ = new Runtime(std::exchange(latest_freed_, freed_->get_future()));
+  }
+  ++owners_;
+  Token token(running_, [this](Runtime*) { Release(); });
   current_ = token;
   return token;
+}
+
+void Runtime::Source::Release() {
+  std::lock_guard lock(mutex_);
+  if (--owners_ || !running_->LeaveGroups()) return;
+  cleaner::Post([runtime = std::exchange(running_, nullptr), freed = freed_] {
+    delete runtime;
+    freed->set_value();
+  });
+}
+
+bool Runtime::LeaveGroups() {
+  std::lock_guard lock(mutex_);
+  return std::ranges::all_of(teams_, [](auto& entry) { return entry.second.Leave(); });
 }
 
 Runtime::Token Runtime::Acquire() {

@@ -10,7 +10,8 @@ namespace jax_ext {
 
 class Runtime {
  public:
-  // Dropping the last one leaves the freeing to the cleaner's thread.
+  // Dropping the last one leaves the freeing to the cleaner's thread. But if a peer has already
+  // launched a call that this process is yet to make, the runtime stays for the next token.
   using Token = std::shared_ptr<Runtime>;
 
   // One process's succession of runtimes. Tests make several, to stand for several processes.
@@ -20,8 +21,13 @@ class Runtime {
     Token Acquire();
 
    private:
+    void Release();
+
     std::mutex mutex_;
     std::weak_ptr<Runtime> current_;
+    Runtime* running_ = nullptr;
+    int owners_ = 0;  // Sets of tokens. A new one may begin before the last is released.
+    std::shared_ptr<std::promise<void>> freed_;
     std::shared_future<void> latest_freed_;
   };
 
@@ -44,6 +50,7 @@ class Runtime {
       : previous_freed_(std::move(previous_freed)) {}
   ~Runtime() = default;
 
+  bool LeaveGroups();
   std::shared_ptr<Segment> NewSegment(const std::vector<int>& ordinals, uint64_t tag, size_t size);
   void Free(Segment* segment);
 

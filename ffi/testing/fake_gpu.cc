@@ -8,6 +8,7 @@
 #include <map>
 #include <memory>
 
+#include "ffi/core/packer.h"
 #include "ffi/runtime/base/timeout.h"
 #include "ffi/testing/ranks.h"
 
@@ -86,6 +87,16 @@ Done Free(void* address) {
   return kDone;
 }
 
+// For each of this thread's streams and events, the launches that have ended by then.
+thread_local std::map<const void*, std::set<size_t>> finished_at;
+
+void Enqueue(CUstream stream, const void* team) {
+  if (!fake_gpu::launches) return;
+  auto& launch = fake_gpu::launches->emplace_back(finished_at[stream]);
+  if (team) launch.workspace = static_cast<const TeamHeader*>(team)->first_workspace;
+  finished_at[stream].insert(fake_gpu::launches->size() - 1);
+}
+
 struct FakeWindow {
   ncclComm_t comm;
   uintptr_t offset, size;
@@ -162,15 +173,29 @@ CUresult cuFuncGetAttribute(int* value, CUfunction_attribute, CUfunction) {
   return Give(value, 1024);
 }
 CUresult cuFuncSetAttribute(CUfunction, CUfunction_attribute, int) { return kDone; }
-CUresult cuLaunchKernelEx(const CUlaunchConfig*, CUfunction function, void**, void**) {
+CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, void** parameters,
+                          void**) {
   EXPECT_TRUE(FindRange(uintptr_t(function)));
+  // The fake's collective kernels alone have blocks of 32 threads.
+  Enqueue(config->hStream, config->blockDimX == 32 ? parameters[0] : nullptr);
   return kDone;
+}
+CUresult cuStreamCreateWithPriority(CUstream* stream, unsigned, int) { return Allocate(stream, 1); }
+CUresult cuStreamDestroy_v2(CUstream stream) { return Free(stream); }
+CUresult cuEventCreate(CUevent* event, unsigned) { return Allocate(event, 1); }
+CUresult cuEventDestroy_v2(CUevent event) { return Free(event); }
+CUresult cuEventRecord(CUevent event, CUstream stream) {
+  return finished_at[event] = finished_at[stream], kDone;
+}
+CUresult cuStreamWaitEvent(CUstream stream, CUevent event, unsigned) {
+  return finished_at[stream].insert(finished_at[event].begin(), finished_at[event].end()), kDone;
 }
 CUresult cuMemAlloc_v2(CUdeviceptr* address, size_t size) { return Allocate(address, size); }
 CUresult cuMemFree_v2(CUdeviceptr address) { return Free(reinterpret_cast<void*>(address)); }
 CUresult cuMemAllocHost_v2(void** address, size_t size) { return Allocate(address, size); }
 CUresult cuMemFreeHost(void* address) { return Free(address); }
 CUresult cuMemsetD8Async(CUdeviceptr address, unsigned char value, size_t, CUstream) {
+  if (address >= kMapped) return ++fake_gpu::writes_to_peers, kDone;
   return Give(reinterpret_cast<unsigned char*>(address), value);
 }
 CUresult cuStreamWriteValue64_v2(CUstream, CUdeviceptr address, uint64_t value, unsigned) {
@@ -249,6 +274,24 @@ ncclResult_t ncclGetPeerDevicePointer(ncclWindow_t window, size_t offset, int pe
 
 ncclResult_t ncclGetLsaMultimemDevicePointer(ncclWindow_t window, size_t offset, void** address) {
   return Give(address, reinterpret_cast<void*>(kMapped / 2 + Fake(window).offset + offset));
+}
+
+ncclResult_t ncclCommRegister(ncclComm_t, void*, size_t, void** handle) {
+  return ++fake_gpu::buffers_for_nccl, Allocate(handle, 1);
+}
+ncclResult_t ncclCommDeregister(ncclComm_t, void* handle) {
+  return --fake_gpu::buffers_for_nccl, Free(handle);
+}
+ncclResult_t ncclCommUserRank(ncclComm_t comm, int* rank) { return Give(rank, comm->rank); }
+ncclResult_t ncclCommCount(ncclComm_t comm, int* ranks) { return Give(ranks, comm->world->ranks); }
+ncclResult_t ncclGroupStart() { return kDone; }
+ncclResult_t ncclGroupEnd() { return kDone; }
+ncclResult_t ncclAllGather(const void*, void*, size_t, ncclDataType_t, ncclComm_t, cudaStream_t) {
+  return kDone;
+}
+ncclResult_t ncclAllReduce(const void* from, void*, size_t count, ncclDataType_t type, ncclRedOp_t,
+                           ncclComm_t, cudaStream_t) {
+  return fake_gpu::all_reduces.emplace_back(from, count, type), kDone;
 }
 
 // A device communicator here is its window, and a number that no other has.

@@ -4,6 +4,7 @@
 
 #include <atomic>
 #include <mutex>
+#include <set>
 #include <vector>
 
 #include "ffi/core/parameters.h"
@@ -18,6 +19,15 @@ inline std::mutex busy;
 inline thread_local bool is_capturing, is_full;
 // What cuTensorMapEncodeIm2col last got. Its descriptor holds only the address.
 inline thread_local jax_ext::TensorMapFields encoded;
+
+struct Launch {
+  std::set<size_t> follows;  // The launches that have ended when it begins.
+  const void* workspace = nullptr;
+};
+// If set, it gets this thread's launches.
+inline thread_local std::vector<Launch>* launches;
+inline thread_local std::vector<std::tuple<const void*, size_t, ncclDataType_t>> all_reduces;
+inline thread_local int writes_to_peers, buffers_for_nccl;
 
 struct Machine {
   // Making a window or a device communicator then returns success at once, and ends on a thread.

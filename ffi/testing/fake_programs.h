@@ -34,7 +34,7 @@ inline StoredAttributes Collective(bool takes_device_comm, bool takes_array) {
       {"symmetric", Words{0}},
       {"groups", Words{0, 1, 2}},
       {"group_size", kRanks},
-      {"fingerprint", 1},
+      {"fingerprint", 1 + 10 * takes_device_comm + 100 * takes_array},
       {"multimem", 0},
       {"peer_atomics", 0},
       {"nccl_version", int64_t(takes_device_comm ? jax_ext::nccl::kDeviceApiVersion : 0)},
@@ -61,6 +61,18 @@ inline auto InNewSegment(Runtime& runtime, Gatherer<Heap::Message>& messages, in
     message.is_new = message.phase == Heap::kRequest;
     return messages(rank, message);
   });
+}
+
+inline StoredAttributes With(StoredAttributes attributes, const char* name, auto value) {
+  attributes.values[name] = value;
+  return attributes;
+}
+
+inline void RunOne(Runtime::Token runtime, ncclComm_t comm, const StoredAttributes& call,
+                   int gpu = 0) {
+  Program program(std::move(runtime), gpu, comm);
+  program.Append(call, {nullptr});
+  RunStages(program);
 }
 
 inline void CheckAllIsFreed() {

@@ -7,17 +7,6 @@ namespace {
 
 constexpr size_t kGiB = 1ull << 30;
 
-StoredAttributes With(StoredAttributes attributes, const char* name, auto value) {
-  attributes.values[name] = value;
-  return attributes;
-}
-
-void RunOne(Runtime::Token runtime, ncclComm_t comm, const StoredAttributes& call, int gpu = 0) {
-  Program program(std::move(runtime), gpu, comm);
-  program.Append(call, {nullptr});
-  RunStages(program);
-}
-
 // One call for each of these buffers of XLA's.
 void RunOnBuffers(Runtime::Token runtime, ncclComm_t comm, const std::vector<void*>& buffers) {
   Program program(std::move(runtime), 0, comm);
@@ -34,7 +23,7 @@ TEST(Machines, NonBlockingCommunicatorsAreAwaited) {
         void* buffer = fake_gpu::NewAllocation(kGiB);
         RunOne(runtime, comm, Collective(true, false));
         RunOnBuffers(runtime, comm, {buffer});
-        EXPECT_EQ(fake_gpu::WindowOffsets(comm).size(), 3);
+        EXPECT_EQ(fake_gpu::WindowOffsets(comm).size(), 4);
         fake_gpu::DeleteAllocation(buffer);
       },
       {.is_non_blocking = true});
@@ -105,6 +94,52 @@ TEST(Machines, OnlyItsUsersAskForMultimem) {
       {.has_multimem = true, .refuses_multimem = true});
 }
 
+TEST(Machines, AKernelThatNeedsMultimemIsRefusedWithoutIt) {
+  auto call = With(With(Collective(true, true), "symmetric", Words{}), "multimem", 1);
+  call = With(call, "needs_multimem", Words{0});
+  for (bool has_multimem : {false, true}) {
+    OnCommunicators(
+        [&](Runtime::Source& process, ncclComm_t comm, int rank) {
+          Runtime::Token runtime = process.Acquire();
+          char* pool = static_cast<char*>(fake_gpu::NewAllocation(kGiB));
+          auto run = [&](char* buffer) {
+            Program program(runtime, 0, comm);
+            program.Append(call, {buffer});
+            RunStages(program);
+          };
+          EXPECT_NE(bool(FailsWith("has no multimem", [&] { run(pool); })), has_multimem);
+          EXPECT_EQ(bool(FailsWith("different places", [&] { run(pool + 256 * rank); })),
+                    has_multimem);
+          fake_gpu::DeleteAllocation(pool);
+        },
+        {.has_multimem = has_multimem});
+  }
+}
+
+TEST(Machines, OnlyAGroupWithMultimemReducesInTheSwitch) {
+  const Words two_arrays{0, 10, ncclBfloat16, ncclSum, 0, 0, 20, ncclFloat32, ncclSum, 0};
+  auto call = With(With(Collective(false, true), "symmetric", Words{}), "switch_call", two_arrays);
+  for (bool has_multimem : {false, true}) {
+    OnCommunicators(
+        [&](Runtime::Source& process, ncclComm_t comm, int) {
+          Runtime::Token runtime = process.Acquire();
+          for (int run = 0; run < 3; ++run) {
+            char* pool = static_cast<char*>(fake_gpu::NewAllocation(kGiB));
+            Program program(runtime, 0, comm);
+            program.Append(call, {pool, pool + 256, pool, pool + 256});
+            RunStages(program);
+            decltype(fake_gpu::all_reduces) wanted{{pool, 10, ncclBfloat16},
+                                                   {pool + 256, 20, ncclFloat32}};
+            wanted.resize(2 * has_multimem);
+            EXPECT_EQ(std::exchange(fake_gpu::all_reduces, {}), wanted);
+            EXPECT_EQ(fake_gpu::buffers_for_nccl, has_multimem);
+            fake_gpu::DeleteAllocation(pool);
+          }
+        },
+        {.has_multimem = has_multimem});
+  }
+}
+
 using Atomics = testing::TestWithParam<bool>;
 INSTANTIATE_TEST_SUITE_P(LinkCarriesThem, Atomics, testing::Bool());
 
@@ -116,6 +151,7 @@ TEST_P(Atomics, NeedALinkThatCarriesThem) {
     const StoredAttributes plain = Collective(false, false);
     for (auto user : {With(plain, "peer_atomics", 1),
                       With(With(plain, "format", 1), "symbol", "jax_ext_all_gather_matmul")}) {
+      user = With(user, "fingerprint", 2);
       EXPECT_NE(bool(FailsWith("atomics", [&] { RunOne(runtime, comm, user, rank); })), carries);
     }
     RunOne(runtime, comm, plain, rank);

@@ -2,15 +2,16 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
 import jax.version
 import jaxlib.version
-from jax._src import ad_checkpoint, array, compiler, distributed, xla_bridge
+from jax._src import ad_checkpoint, array, compiler, core, distributed, xla_bridge
 from jax._src.export import _export
 from jax._src.interpreters import mlir
+from jax._src.sharding_impls import UnspecifiedValue
 from jax.extend import source_info_util
 from jax.interpreters import ad, partial_eval
 from jaxlib import _jax, xla_client
@@ -59,6 +60,57 @@ def around_lowering(scope: Callable[[Any], AbstractContextManager[None]]) -> Non
 
     mlir.lower_jaxpr_to_fun = in_scope
     source_info_util.register_exclusion(__file__)  # Or every module would cite this file.
+
+
+class Equations:
+    """JAX's lowering of one function's equations, for any lists of them in turn."""
+
+    def __init__(
+        self, lower: Any, module_context: Any, name_stack: Any, tokens: Any, **rest: Any
+    ) -> None:
+        self._lower, self._name_stack, self._rest = lower, name_stack, rest
+        self.module_context, self.tokens = module_context, tokens
+
+    def lower(self, jaxpr: Any, values: Sequence[Any], cache: Hashable = None) -> Sequence[Any]:
+        """JAX lowers equal equations once. Here it does so once for each `cache`."""
+        context = self.module_context
+        if cache:
+            own = context.lowering_cache.setdefault(("jax_ext", cache), ({}, {}))
+            context = context.replace(lowering_cache=own[0], cached_primitive_lowerings=own[1])
+        results, self.tokens = self._lower(
+            context, jaxpr, self._name_stack, self.tokens, (), *values, **self._rest
+        )
+        return results
+
+
+def around_equations(instead: Callable[[Equations, Any, Sequence[Any]], Any]) -> None:
+    """Offers `instead` each function that JAX lowers, with its constants and its arguments."""
+    lower = mlir.jaxpr_subcomp
+
+    @functools.wraps(lower)
+    def offered(
+        ctx: Any, jaxpr: Any, names: Any, tokens: Any, constants: Any, *args: Any, **rest: Any
+    ) -> Any:
+        equations = Equations(lower, ctx, names, tokens, **rest)
+        if (results := instead(equations, jaxpr, [*constants, *args])) is not None:
+            return results, equations.tokens
+        return lower(ctx, jaxpr, names, tokens, constants, *args, **rest)
+
+    mlir.jaxpr_subcomp = offered
+
+
+def has_effects(equation: Any) -> bool:
+    """Other than using a mesh's axis."""
+    return any(not isinstance(x, core.NamedAxisEffect) for x in equation.effects)
+
+
+def is_plain(equation: Any) -> bool:
+    """Whether it has no effect, and nobody has said where or how it is to run."""
+    params, context = equation.params, equation.ctx
+    shardings = [*params.get("in_shardings", ()), *params.get("out_shardings", ())]
+    layouts = [*params.get("in_layouts", ()), *params.get("out_layouts", ())]
+    is_free = all(isinstance(x, UnspecifiedValue) for x in shardings) and not any(layouts)
+    return is_free and not (has_effects(equation) or context.compute_type or context.xla_metadata)
 
 
 def before_compiling(prepare: Callable[[Any, Mapping[str, object]], Any]) -> None:

@@ -36,6 +36,14 @@ def multiprocessor_count() -> int:
     return target_gpu().multiprocessors
 
 
+# For what is lowered within it, the multiprocessors that a collective beside it holds.
+reserved = jax.make_user_context(0)
+
+
+def free_multiprocessors() -> int:
+    return max(1, multiprocessor_count() - reserved.value)
+
+
 def why_not_hopper() -> str | None:
     capability = target_gpu().capability
     if capability == HOPPER:

@@ -1,9 +1,8 @@
 """Times the operations beside jax.lax, on all the devices that are here."""
 
-import functools
 import json
 import textwrap
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +14,16 @@ from jax.sharding import Mesh
 import jax_ext
 from jax_ext import _native
 from jax_ext._cli import job, libraries
-from jax_ext._cli.chain import CALLS, chain, on_every_device
-from jax_ext._testing import cases, timer
+from jax_ext._cli.chain import (
+    CALLS,
+    MOST_RUNS,
+    ROUND_SECONDS,
+    ROUNDS,
+    chain,
+    microseconds,
+    on_every_device,
+)
+from jax_ext._testing import cases
 from jax_ext._testing.case import Case
 from jax_ext._testing.check import AXIS, Needs, gradients
 from jax_ext._testing.processes import say
@@ -25,11 +32,10 @@ _TOLERANCE = 0.03  # In norm. NCCL rounds a 16-bit sum at each step.
 _SHARED = "The ranks take turns on a shared GPU, so these times say nothing about separate GPUs."
 _ON_CPU = "JAX_PLATFORMS is cpu, so both sides are jax.lax, and no kernel was timed."
 _COLUMNS = "{:21}{:38}{:>10}{:>10}{:>10}  {}"
-_ROUNDS, _ROUND_SECONDS, _MOST_RUNS = 5, 0.05, 64
 _METHOD = (
-    f"Wall time a call: the median of {_ROUNDS} rounds in alternating order, in the slowest "
-    f"process. A round queues a program of {CALLS} calls up to {_MOST_RUNS} times, for about "
-    f"{_ROUND_SECONDS} s. Both sides get the same normal random bfloat16 inputs, on all devices at "
+    f"Wall time a call: the median of {ROUNDS} rounds in alternating order, in the slowest "
+    f"process. A round queues a program of {CALLS} calls up to {MOST_RUNS} times, for about "
+    f"{ROUND_SECONDS} s. Both sides get the same normal random bfloat16 inputs, on all devices at "
     "once, and these may stay in L2. After each call, one element of each float input is rewritten "
     "from the results, so that XLA can neither merge, drop nor overlap calls. Both times include "
     "those small kernels and the dispatch."
@@ -107,7 +113,7 @@ def _measure(case: Case, label: str, backward: bool, mesh: Mesh) -> dict[str, An
     else:
         agree = all(job.gather(all(map(_are_close, got, want))))
         notes += ["THE RESULTS DIFFER"] * (not agree)
-    times = _microseconds(chains, make_inputs())
+    times = microseconds(chains, make_inputs())
     return {
         "operation": case.name,
         "size": label + ", gradients" * backward,
@@ -118,27 +124,6 @@ def _measure(case: Case, label: str, backward: bool, mesh: Mesh) -> dict[str, An
         "results_agree": agree,
         "notes": notes,
     }
-
-
-def _microseconds(chains: Mapping[str, Any], inputs: Any) -> dict[str, float]:
-    """Collective. The chains must have run once, so that they are compiled."""
-
-    def queue(name: str) -> None:
-        nonlocal inputs
-        for _ in range(runs[name]):
-            inputs, _ = chains[name](inputs)
-        jax.block_until_ready(inputs)
-
-    turns, runs = (
-        {name: functools.partial(queue, name) for name in chains},
-        dict.fromkeys(chains, 1),
-    )
-    clock = functools.partial(timer.wall, gather=job.gather)
-    most = _MOST_RUNS if job.on_gpus() else 1  # Queued collectives can stall on the CPU.
-    for name, once in timer.medians(turns, clock, 1).items():
-        runs[name] = min(int(1e6 * _ROUND_SECONDS / once) + 1, most)
-    times = timer.medians(turns, clock, _ROUNDS)
-    return {name: times[name] / runs[name] / CALLS for name in chains}
 
 
 def _are_close(got: jax.Array, want: jax.Array) -> bool:

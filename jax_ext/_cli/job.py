@@ -1,4 +1,4 @@
-"""The processes and devices that `selftest` and `bench` run on."""
+"""The processes and devices that `selftest`, `bench` and `tune` run on."""
 
 import collections
 import contextlib

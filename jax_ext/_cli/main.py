@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from jax_ext._cli import bench, doctor, job, selftest
+from jax_ext._cli import bench, doctor, job, selftest, tune
 from jax_ext._testing import cases
 
 
@@ -18,7 +18,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
     known = {"selftest": selftest.known_names(), "bench": list(cases.for_team(2))}
     for name, module in [("selftest", selftest), ("bench", bench)]:
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
-        _add_job_arguments(command, known[name])
+        command.add_argument(
+            "operations", nargs="*", metavar="OPERATION", help=f"default: {', '.join(known[name])}"
+        )
+        _add_job_arguments(command)
+    command = commands.add_parser("tune", help=tune.__doc__, description=tune.__doc__)
+    command.add_argument("file", type=Path, metavar="FILE", help="where process 0 writes them")
+    _add_job_arguments(command)
     commands.choices["bench"].add_argument(
         "--json", type=Path, metavar="FILE", help="also write the figures here, from process 0"
     )
@@ -29,12 +35,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if options.command == "doctor":
         return doctor.run()
 
-    if mistake := _mistake(options, known[options.command]):
+    if mistake := _mistake(options, known.get(options.command, ())):
         commands.choices[options.command].error(mistake)
     os.environ["JAX_EXT_STRICT"] = "1"
     # These ranks keep in step, so one that is a minute late is not coming.
     os.environ.setdefault("JAX_EXT_TIMEOUT_S", "60")
     job.start(options.distributed, options.coordinator, options.processes, options.process_id)
+    if options.command == "tune":
+        return tune.run(options.file)
     operations = options.operations or known[options.command]
     if options.command == "selftest":
         os.environ["JAX_EXT_CUBLAS"] = "0"
@@ -42,10 +50,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     return bench.run(operations, options.json)
 
 
-def _add_job_arguments(command: argparse.ArgumentParser, operations: Sequence[str]) -> None:
-    command.add_argument(
-        "operations", nargs="*", metavar="OPERATION", help=f"default: {', '.join(operations)}"
-    )
+def _add_job_arguments(command: argparse.ArgumentParser) -> None:
     group = command.add_argument_group(
         "under jax.distributed", f"Run one command a process, and {job.OWN_GPUS}."
     )
@@ -60,7 +65,7 @@ def _add_job_arguments(command: argparse.ArgumentParser, operations: Sequence[st
 
 
 def _mistake(options: argparse.Namespace, operations: Sequence[str]) -> str | None:
-    for name in options.operations:
+    for name in getattr(options, "operations", ()):
         if name not in operations:
             return f"OPERATION is {name!r}; use some of {', '.join(operations)}"
     address, count, index = place = options.coordinator, options.processes, options.process_id
@@ -74,9 +79,9 @@ def _mistake(options: argparse.Namespace, operations: Sequence[str]) -> str | No
         return f"--processes is {count}; use 1 or more"
     if index is not None and not 0 <= index < (count or index + 1):
         return f"--process-id is {index}; use 0 or more, and less than --processes"
-    path = getattr(options, "json", None)
-    if path and not index and not _can_write(path):
-        return f"--json is {path}; name a writeable file in a folder that exists"
+    for attribute, argument in [("json", "--json"), ("file", "FILE")]:
+        if (path := getattr(options, attribute, None)) and not index and not _can_write(path):
+            return f"{argument} is {path}; name a writeable file in a folder that exists"
     return None
 
 

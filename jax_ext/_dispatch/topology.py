@@ -1,5 +1,6 @@
 """What is known before a run of whether ranks can reach each other's memory."""
 
+import functools
 import os
 from collections.abc import Iterable
 from typing import cast
@@ -10,6 +11,7 @@ from jax.interpreters import mlir
 from jax.sharding import AbstractMesh, Mesh
 
 from jax_ext import _native
+from jax_ext._base.devices import first_gpu
 from jax_ext._compiler import nccl_header_version
 
 
@@ -47,6 +49,12 @@ def why_out_of_reach(groups: np.ndarray, mesh: Mesh | AbstractMesh) -> str | Non
 
 def expects_device_api(groups: np.ndarray, mesh: Mesh | AbstractMesh) -> bool:
     return isinstance(mesh, Mesh) and not why_out_of_reach(groups, mesh)
+
+
+@functools.cache
+def has_multicast() -> bool:
+    """Whether this machine's GPUs could have multimem. A communicator may still lack it."""
+    return bool(gpu := first_gpu()) and _native.has_multicast(gpu.local_hardware_id)
 
 
 def host_count(devices: Iterable[object] | None = None) -> int:

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 from typing import NamedTuple, Self
 
-from jax_ext._base.devices import multiprocessor_count
+from jax_ext._base.devices import free_multiprocessors
 from jax_ext._base.numerics import ceil_div
 from jax_ext._gemm import launch as gemm
 from jax_ext._gemm.config import PANEL, Tiling
@@ -35,7 +35,7 @@ def choose_gathered_tiling(rows: int, groups: int, columns: int) -> Tiling:
     strips = min(rows, rows // TILE_ROWS + groups)
 
     def cycles(width: int) -> float:
-        return max(strips * ceil_div(columns, width), multiprocessor_count()) * _STEP_CYCLES[width]
+        return max(strips * ceil_div(columns, width), free_multiprocessors()) * _STEP_CYCLES[width]
 
     if rows <= _MOST_STREAMING_ROWS * groups:  # Memory sets the pace, and small tiles end together.
         return Tiling(TILE_ROWS, 128)
@@ -64,7 +64,7 @@ class Gathered(NamedTuple):
             tiling.m * tiling.cluster_m,
             PANEL * tiling.cluster_m,
             tiles_across=ceil_div(products * columns, tiling.n),
-            resident_clusters=tiling.resident_clusters(multiprocessor_count()),
+            resident_clusters=tiling.resident_clusters(free_multiprocessors()),
         )
         return cls(columns, products, transpose_weights, strips, tiling)
 

@@ -6,7 +6,7 @@ from typing import NamedTuple, Self
 
 import jax
 
-from jax_ext._base.devices import multiprocessor_count
+from jax_ext._base.devices import free_multiprocessors
 from jax_ext._base.numerics import ceil_div
 from jax_ext._gemm import launch as gemm
 from jax_ext._gemm.config import PANEL, Problem, Tiling
@@ -46,11 +46,11 @@ def choose_row_tiling(rows: int, groups: int, blocks_across: int, k: int) -> Row
     ways = {}
     for tiling in (RowTiling(x, min(2, blocks_across)) for x in _TILE_ROWS):
         strips, height = likely_strips(rows, groups, tiling.rows)
-        if groups > 1 and strips * blocks_across <= multiprocessor_count():
+        if groups > 1 and strips * blocks_across <= free_multiprocessors():
             height = min(rows, tiling.rows)  # One wave takes as long as its tallest strip.
         tile = tiling.transposed._replace(n=_GRANULE * ceil_div(height, _GRANULE))
         ways[tiling] = Problem(blocks_across * tile.m, height, k, strips, 1, True, True), tile
-    return fastest(ways, multiprocessor_count())
+    return fastest(ways, free_multiprocessors())
 
 
 class Transposed(NamedTuple):
@@ -86,7 +86,7 @@ class Transposed(NamedTuple):
             tiling.rows,
             granule,
             tiles_across=ceil_div(blocks_across, tiling.cluster),
-            resident_clusters=tiling.transposed.resident_clusters(multiprocessor_count()),
+            resident_clusters=tiling.transposed.resident_clusters(free_multiprocessors()),
         )
         return cls(columns, block_columns, transpose_weights, strips, tiling)
 

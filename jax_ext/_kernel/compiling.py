@@ -10,10 +10,11 @@ from jax.extend.mlir import ir
 from jax.interpreters import mlir
 
 from jax_ext._base import compat
-from jax_ext._kernel import donation, lowering
+from jax_ext._kernel import donation, lowering, started, streams
 
 _MODE, _OLDER_SWITCH = "xla_gpu_command_buffer_scheduling_mode", "xla_gpu_graph_enable_concurrent"
 _ORDERED_MODES = ("LHS", "SERIALIZE")
+_TEAM_TARGETS = lowering.COLLECTIVE_TARGET, lowering.UNCAPTURED_TARGET
 
 
 def _prepared(module: Any, options: Mapping[str, object]) -> Any:
@@ -28,17 +29,22 @@ def _prepared(module: Any, options: Mapping[str, object]) -> Any:
         ):
             return module
         code = mlir.module_to_bytecode(module)
-        # A team's calls share its workspace, so they must run one at a time, in one order.
-        uncapture = lowering.COLLECTIVE_TARGET.encode() in code and (
-            _may_reorder(options) or b"_xla_stream_annotation" in code
-        )
-        if pairs or uncapture:
-            module = ir.Module.parse(code)
+        has_teams = any(x.encode() in code for x in _TEAM_TARGETS)
+        has_streams = streams.ANNOTATION.encode() in code and b"jax_ext_" in code
+        if not (pairs or has_teams or has_streams):
+            return module
+        changed = ir.Module.parse(code)
         if pairs:
-            donation.pair(module, pairs)
-        if uncapture:
-            module.operation.walk(_keep_out_of_command_buffers)
-    return module
+            donation.pair(changed, pairs)
+        if has_streams:
+            streams.drop_barriers_aside(changed)
+        calls = streams.calls_to(changed, _TEAM_TARGETS)
+        has_streams |= streams.queue_behind_xla(changed, calls)
+        # Only a call that XLA makes itself can be given a channel, and be ordered with the others.
+        if has_streams or started.START_COLLECTIVE.encode() in code or _may_reorder(options):
+            for call in calls:
+                call.attributes["call_target_name"] = ir.StringAttr.get(lowering.UNCAPTURED_TARGET)
+    return changed
 
 
 def _may_reorder(options: Mapping[str, object]) -> bool:
@@ -51,13 +57,6 @@ def _may_reorder(options: Mapping[str, object]) -> bool:
         name.startswith(_OLDER_SWITCH) and str(value).lower() not in ("false", "0")
         for name, value in settings.items()
     )
-
-
-def _keep_out_of_command_buffers(op: Any) -> Any:
-    target = op.name == "stablehlo.custom_call" and op.attributes["call_target_name"].value
-    if target == lowering.COLLECTIVE_TARGET:
-        op.attributes["call_target_name"] = ir.StringAttr.get(lowering.UNCAPTURED_TARGET)
-    return ir.WalkResult.ADVANCE
 
 
 compat.before_compiling(_prepared)

@@ -44,6 +44,7 @@ class Builtin(Launch):
 
     method: str  # Its tiles or algorithm, in words.
     host_call: tuple[int, ...] = ()  # How NCCL's host API can stand in for it.
+    switch_call: tuple[int, ...] = ()  # How it does so by choice, if the ranks have multimem.
     starts_early: bool = False  # While the kernel before it still runs.
 
 

@@ -23,13 +23,13 @@ from jax_ext._kernel.bounds import check_bounds
 from jax_ext._kernel.parameters import encode
 from jax_ext._kernel.plan import Plan
 
-_LAUNCH_TARGET = "jax_ext_launch"
+LAUNCH_TARGET = "jax_ext_launch"
 COLLECTIVE_TARGET = "jax_ext_collective"
 UNCAPTURED_TARGET = "jax_ext_uncaptured_collective"
 
 # JAX holds these until its CUDA plugin loads, so no back end starts here.
 jax.ffi.register_ffi_type("jax_ext_call_site", _native.STATE, platform="CUDA")
-jax.ffi.register_ffi_target(_LAUNCH_TARGET, _native.LAUNCH, platform="CUDA")
+jax.ffi.register_ffi_target(LAUNCH_TARGET, _native.LAUNCH, platform="CUDA")
 jax.ffi.register_ffi_target(COLLECTIVE_TARGET, _native.COLLECTIVE, platform="CUDA")
 jax.ffi.register_ffi_target(UNCAPTURED_TARGET, _native.UNCAPTURED_COLLECTIVE, platform="CUDA")
 
@@ -96,19 +96,21 @@ def _team_attributes(plan: Plan, binary: Binary, groups: np.ndarray) -> dict[str
         "group_size": np.int64(groups.shape[1]),
         "nccl_version": np.int64(nccl_header_version() if has_device_comm else 0),
         "fingerprint": _fingerprint(plan),
-        "multimem": np.int64(binary.uses_multimem),
+        "multimem": np.int64(binary.uses_multimem or bool(plan.multimem_buffers)),
         "peer_atomics": np.int64(binary.uses_system_atomics and bool(plan.shared_buffers)),
     }
-    if plan.host_call:
-        stored["host_call"] = np.array(plan.host_call, np.int64)
-    if plan.symmetric_buffers:
-        stored["symmetric"] = np.array(plan.symmetric_buffers, np.int64)
-    return stored
+    lists = {
+        "host_call": plan.host_call,
+        "switch_call": plan.switch_call,
+        "symmetric": plan.symmetric_buffers,
+        "needs_multimem": plan.multimem_buffers,
+    }
+    return stored | {name: np.array(words, np.int64) for name, words in lists.items() if words}
 
 
 def lower(ctx: mlir.LoweringRuleContext, operands: Sequence[Any], plan: Plan) -> Sequence[Any]:
     aliases = {out.operand: at for at, out in enumerate(plan.outputs) if out.operand is not None}
-    target, extra, groups = _LAUNCH_TARGET, {}, None
+    target, extra, groups = LAUNCH_TARGET, {}, None
     if plan.team:
         mesh = topology.mesh_of(ctx)
         groups = plan.team._replica_groups(mesh)
@@ -134,7 +136,9 @@ def lower(ctx: mlir.LoweringRuleContext, operands: Sequence[Any], plan: Plan) ->
 
 def _can_capture(plan: Plan, groups: np.ndarray, mesh: Mesh | AbstractMesh) -> bool:
     """XLA captures again on one rank alone, which our kernels allow and NCCL's host API doesn't."""
-    return not plan.host_call or topology.expects_device_api(groups, mesh)
+    return not plan.host_call or (
+        not plan.switch_call and topology.expects_device_api(groups, mesh)
+    )
 
 
 def _fingerprint(plan: Plan) -> np.int64:
@@ -146,6 +150,8 @@ def _fingerprint(plan: Plan) -> np.int64:
         plan.outputs,
         plan.grid,
         plan.symmetric_buffers,
+        plan.switch_call,
+        plan.multimem_buffers,
     )
     return np.frombuffer(hashlib.sha256(repr(call).encode()).digest(), np.int64)[0]
 

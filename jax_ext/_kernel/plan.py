@@ -52,7 +52,9 @@ class Plan:
     cooperative: bool = False
     method: str = ""
     host_call: tuple[int, ...] = ()
+    switch_call: tuple[int, ...] = ()
     starts_early: bool = False
+    multimem_buffers: tuple[int, ...] = ()
 
     def __repr__(self) -> str:
         return f"{self.code.name}<<<{self.grid}, {self.block}>>>"
@@ -103,18 +105,26 @@ def make_plan(code: Code, operands: Sequence[Buffer], launch: Launch) -> Plan:
         shared_memory,
         tuple(positions[buffer] for buffer in _symmetric_operands(launch, operands)),
         boolean("cooperative", launch.cooperative),
+        multimem_buffers=tuple(positions[x._target] for x in _shared(launch) if x._multimem),
     )
     if isinstance(launch, Builtin):
         plan = replace(
-            plan, method=launch.method, host_call=launch.host_call, starts_early=launch.starts_early
+            plan,
+            method=launch.method,
+            host_call=launch.host_call,
+            switch_call=launch.switch_call,
+            starts_early=launch.starts_early,
         )
     _check_collective(plan)
     return plan
 
 
+def _shared(launch: Launch) -> list[Any]:
+    return [x for x in given_leaves(launch.args) if isinstance(x, Shared)]
+
+
 def _symmetric_operands(launch: Launch, operands: Sequence[Buffer]) -> list[Buffer]:
-    given = given_leaves(launch.args)
-    marked = [buffer_of(x) for x in given if isinstance(x, Shared) and x._symmetric]
+    marked = [buffer_of(x) for x in _shared(launch) if x._symmetric]
     for buffer in marked:
         if buffer not in operands:
             raise ValueError(

@@ -23,6 +23,7 @@
 #include <nccl_device/impl/ptr__funcs.h>
 // clang-format on
 
+#include "jax_ext/comm/multimem.cuh"
 #include "jax_ext/comm/shared.cuh"
 #include "jax_ext/comm/team.cuh"
 

@@ -1,24 +1,11 @@
-// Data movement for large messages. Each rank writes its chunks straight into its peers' results.
-#include "host_route.cuh"
-#include "jax_ext/comm/exchange.cuh"
-#include "jax_ext/comm/shared.cuh"
+// Copies through registers, for a call that has the GPU to itself.
+#include "copy.cuh"
 
-extern "C" __global__ void __launch_bounds__(THREADS)
-    KERNEL(const __grid_constant__ BasicTeam team, const Packet* x, jax_ext::Shared<Packet> y,
-           size_t packets, const __grid_constant__ Routes routes) {
-  constexpr int kLoads = SCATTERS ? kLanes : 1;
-  const Packet* sources[kLanes];
-  Packet* targets[kLanes];
+__device__ __forceinline__ void send(const Leaf& leaf, const Routes& routes, int rank) {
+  Lane lanes[kLanes];
 #pragma unroll
-  for (int lane = 0; lane < kLanes; ++lane) {
-    // Ranks start at different peers, which spreads the load over the links.
-    const int peer = routes.to((team.rank + lane) % RANKS, team.rank);
-    sources[lane] = x + (SCATTERS ? peer * packets : 0);
-    targets[lane] = peer < 0 ? nullptr : y.on(peer) + (PERMUTES ? 0 : team.rank * packets);
-  }
-  Packet* const unwritten = routes.from(0, team.rank) < 0 ? y.on(team.rank) : nullptr;
-
-  team.sync_relaxed();
+  for (int lane = 0; lane < kLanes; ++lane) lanes[lane] = {leaf, routes, rank, lane};
+  const size_t packets = leaf.packets;
   const unsigned threads = gridDim.x * THREADS;
   for (size_t first = blockIdx.x * THREADS + threadIdx.x; first < packets;
        first += ITEMS * threads) {
@@ -28,7 +15,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
       const size_t i = first + item * threads;
 #pragma unroll
       for (int lane = 0; lane < kLoads; ++lane) {
-        parts[item][lane] = load_if(i < packets, sources[lane] + i);
+        parts[item][lane] = load_if(i < packets, lanes[lane].source + i);
       }
     }
 #pragma unroll
@@ -36,11 +23,20 @@ extern "C" __global__ void __launch_bounds__(THREADS)
       const size_t i = first + item * threads;
 #pragma unroll
       for (int lane = 0; lane < kLanes; ++lane) {
-        store_if(i < packets && (!PERMUTES || targets[lane]), targets[lane] + i,
-                 parts[item][lane % kLoads]);
+        store_if(i < packets, lanes[lane].target + i, parts[item][lane % kLoads]);
       }
-      if (PERMUTES) store_if(i < packets && unwritten, unwritten + i, {});
     }
   }
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS)
+    KERNEL(const __grid_constant__ BasicTeam team, const __grid_constant__ Leaves leaves,
+           const __grid_constant__ Routes routes) {
+  team.sync_relaxed();
+  if (routes.to(0, team.rank) >= 0) {
+#pragma unroll 1
+    for (const Leaf& leaf : leaves.at) send(leaf, routes, team.rank);
+  }
+  clear_unwritten(leaves, routes, team.rank);
   team.sync();
 }

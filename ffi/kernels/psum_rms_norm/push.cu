@@ -3,6 +3,7 @@
 #define JAX_EXT_MBARRIER_GRACE_S 3
 
 #include "jax_ext/comm/push.cuh"
+#include "jax_ext/comm/reduction.cuh"
 #include "rms_norm.cuh"
 
 using Norm = RowNorm<ROWS, ROW_WARPS>;
@@ -29,7 +30,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
   };
   push(
       team, Routes{}, {kPortion, kPortion}, received + RANKS * kPortion, load,
-      [&] { norm.begin(first, end); },
+      [&] { norm.begin(first, end); }, [](auto& terms) { return reduce(terms); },
       [&](int lane, unsigned slot, Packet packet) { received[lane * kPortion + slot] = packet; });
   __syncthreads();
   norm.add([&](bool wanted, int row, int column) {

@@ -14,6 +14,15 @@ int64_t Volume(const std::array<unsigned, 3>& sides) {
   return int64_t(sides[0]) * sides[1] * sides[2];
 }
 
+template <typename T>
+T& MadeOnce(const Device& device, std::once_flag& flag, std::unique_ptr<T>& made, auto&... args) {
+  std::call_once(flag, [&] {
+    Device::Scope scope(device);
+    made = std::make_unique<T>(args...);
+  });
+  return *made;
+}
+
 }  // namespace
 
 LoadedKernel::LoadedKernel(const KernelImage& image, int device_shared_bytes) {
@@ -93,6 +102,8 @@ Device::~Device() {
     Scope scope(*this);
     kernels_.clear();
     faults_.reset();
+    side_stream_.reset();
+    launch_order_.reset();
   }
   driver().release_context(device_);
 }
@@ -114,9 +125,14 @@ bool Device::MayUseAtomicsOn(uint64_t pci_address) const {
   return supported;
 }
 
-FaultReporter& Device::faults() {
-  std::call_once(has_faults_, [&] { faults_ = std::make_unique<FaultReporter>(*this); });
-  return *faults_;
+FaultReporter& Device::faults() { return MadeOnce(*this, has_faults_, faults_, *this); }
+SideStream& Device::side_stream() { return MadeOnce(*this, has_side_stream_, side_stream_); }
+LaunchOrder& Device::launch_order() { return MadeOnce(*this, has_launch_order_, launch_order_); }
+
+bool Device::HasMulticast() const { return Attribute(CU_DEVICE_ATTRIBUTE_MULTICAST_SUPPORTED); }
+
+bool Device::IsCrowdedBy(const LaunchShape& shape) const {
+  return 2 * Volume(shape.grid) + kNcclBlocks > multiprocessors_;
 }
 
 void Device::CheckAllBlocksResident(const LoadedKernel& kernel, const LaunchShape& shape) const {

@@ -10,7 +10,8 @@
 
 #include "ffi/core/packer.h"
 #include "ffi/runtime/base/counters.h"
-#include "ffi/runtime/cuda/driver.h"
+#include "ffi/runtime/cuda/launch_order.h"
+#include "ffi/runtime/cuda/side_stream.h"
 
 namespace jax_ext {
 
@@ -23,6 +24,9 @@ struct KernelImage {
   int64_t capability;     // 90 for Hopper, or 0 for PTX that suits any GPU.
   std::string_view name;  // In messages.
 };
+
+// The multiprocessors that one of NCCL's kernels may hold while it waits for peers.
+constexpr int kNcclBlocks = 32;
 
 struct LaunchShape {
   std::array<unsigned, 3> grid{1, 1, 1}, block{1, 1, 1}, cluster{1, 1, 1};
@@ -78,6 +82,14 @@ class Device {
   bool MayUseAtomicsOn(uint64_t pci_address) const;
 
   FaultReporter& faults();
+  // Making these can wait for the GPU, so first ask for them before the program launches anything.
+  SideStream& side_stream();
+  LaunchOrder& launch_order();
+
+  bool HasMulticast() const;
+
+  // Whether two such kernels and one of NCCL's would not all have room.
+  bool IsCrowdedBy(const LaunchShape& shape) const;
 
   // Blocks that wait for each other must all be on the device at once.
   void CheckAllBlocksResident(const LoadedKernel& kernel, const LaunchShape& shape) const;
@@ -94,8 +106,10 @@ class Device {
   CUcontext context_;
   std::mutex mutex_;
   std::map<std::string, LoadedKernel, std::less<>> kernels_;
-  std::once_flag has_faults_;
+  std::once_flag has_faults_, has_side_stream_, has_launch_order_;
   std::unique_ptr<FaultReporter> faults_;
+  std::unique_ptr<SideStream> side_stream_;
+  std::unique_ptr<LaunchOrder> launch_order_;
 };
 
 void EncodeWithDriver(const TensorMapFields& fields, void* address, void* descriptor);

@@ -50,6 +50,10 @@ struct Driver {
   Function<PFN_cuStreamCreateWithPriority_v5050> create_stream{library,
                                                                "cuStreamCreateWithPriority"};
   Function<PFN_cuStreamDestroy_v4000> destroy_stream{library, "cuStreamDestroy_v2"};
+  Function<PFN_cuStreamWaitEvent_v3020> wait_event{library, "cuStreamWaitEvent"};
+  Function<PFN_cuEventCreate_v2000> create_event{library, "cuEventCreate"};
+  Function<PFN_cuEventRecord_v2000> record_event{library, "cuEventRecord"};
+  Function<PFN_cuEventDestroy_v4000> destroy_event{library, "cuEventDestroy_v2"};
   Function<PFN_cuStreamIsCapturing_v10000> is_capturing{library, "cuStreamIsCapturing"};
   Function<PFN_cuStreamSynchronize_v2000> synchronize_stream{library, "cuStreamSynchronize"};
   Function<PFN_cuCtxSynchronize_v2000> synchronize_context{library, "cuCtxSynchronize"};
@@ -73,6 +77,14 @@ inline void Zero(void* address, size_t size, CUstream stream) {
 
 inline void Write(volatile uint64_t* address, uint64_t value, CUstream stream) {
   Check(driver().write_value, stream, CUdeviceptr(address), value, CU_STREAM_WRITE_VALUE_DEFAULT);
+}
+
+// Its kernels get free multiprocessors first, and other streams' queues do not block it.
+inline CUstream NewUrgentStream() {
+  constexpr int kUrgent = -100;  // The driver lowers this to the highest priority there is.
+  CUstream stream;
+  Check(driver().create_stream, &stream, CU_STREAM_NON_BLOCKING, kUrgent);
+  return stream;
 }
 
 bool IsCapturing(CUstream stream);

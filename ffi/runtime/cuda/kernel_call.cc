@@ -1,5 +1,7 @@
 #include "ffi/runtime/cuda/kernel_call.h"
 
+#include <algorithm>
+
 namespace jax_ext {
 namespace {
 
@@ -15,6 +17,11 @@ std::shared_ptr<const std::string> KeepCubin(const std::string& digest, std::str
     std::erase_if(cubins, [](const auto& entry) { return entry.second.expired(); });
   }
   return kept;
+}
+
+bool IsShared(const Parameter& parameter) {
+  return std::holds_alternative<SharedParameter>(parameter) ||
+         std::holds_alternative<SharedTensorMapParameter>(parameter);
 }
 
 }  // namespace
@@ -64,7 +71,10 @@ KernelCall::KernelCall(const Attributes& attributes) {
                 uint64_t(attributes.Integer("fingerprint")),
                 int(attributes.Integer("nccl_version")),
                 optional_list("host_call"),
-                optional_list("symmetric")};
+                optional_list("symmetric"),
+                optional_list("switch_call"),
+                optional_list("needs_multimem"),
+                std::ranges::any_of(parameters, IsShared)};
   if (format == 1) {  // It did not say, and this was its one built-in with atomics.
     collective->uses_peer_atomics = symbol_ == "jax_ext_all_gather_matmul";
   } else {

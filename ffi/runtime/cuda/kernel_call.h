@@ -29,7 +29,10 @@ class KernelCall {
     uint64_t fingerprint;
     int nccl_version;
     std::vector<int64_t> host_call;
-    std::vector<int64_t> symmetric;  // The shared buffers that must lie in a symmetric heap.
+    std::vector<int64_t> symmetric;       // The shared buffers that must lie in a symmetric heap.
+    std::vector<int64_t> switch_call;     // As `host_call`, for a communicator with multimem.
+    std::vector<int64_t> needs_multimem;  // Shared buffers.
+    bool shares_buffers;
     bool uses_multimem = true, uses_peer_atomics = false;
   };
 

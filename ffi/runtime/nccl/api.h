@@ -26,6 +26,8 @@ struct Api {
   JAX_EXT_FUNCTION(destroy_device_comm, ncclDevCommDestroy);
   JAX_EXT_FUNCTION(register_window, ncclCommWindowRegister);
   JAX_EXT_FUNCTION(deregister_window, ncclCommWindowDeregister);
+  JAX_EXT_FUNCTION(register_buffer, ncclCommRegister);
+  JAX_EXT_FUNCTION(deregister_buffer, ncclCommDeregister);
   JAX_EXT_FUNCTION(peer_pointer, ncclGetPeerDevicePointer);
   JAX_EXT_FUNCTION(multimem_pointer, ncclGetLsaMultimemDevicePointer);
   JAX_EXT_FUNCTION(allocate, ncclMemAlloc);

@@ -1,14 +1,18 @@
 #include "ffi/runtime/team/connection.h"
 
+#include <algorithm>
+
 #include "ffi/include/jax_ext/abi/workspace_layout.h"
 
 namespace jax_ext {
 namespace {
 
-size_t WorkspaceBytes(const Group& group) {
+size_t ChannelBytes(const Group& group) {
   return detail::kBarrierBytes + detail::MailboxBytes(group.properties.nRanks) +
          sizeof(detail::ProgressCounters);
 }
+
+size_t WorkspaceBytes(const Group& group) { return Connection::kChannels * ChannelBytes(group); }
 
 }  // namespace
 
@@ -41,16 +45,22 @@ Connection::Connection(Device& device, const Group& group, std::unique_ptr<Memor
       }
     }
   }
-  AddMetadata({}, metadata);
+  Channels channels{metadata, metadata};
+  channels[kAside].header.first_workspace += ChannelBytes(group);
+  AddMetadata({}, channels);
 }
 
 Connection::~Connection() {
   Device::Scope scope(device_);
-  for (const auto& [variant, metadata] : metadata_) {
-    if (!variant.version || !CommunicatorLives()) continue;
-    nccl::api().destroy_device_comm(group_.comm,
-                                    reinterpret_cast<const ncclDevComm*>(metadata.device_comm));
+  if (!CommunicatorLives()) return;
+  for (const auto& [variant, channels] : metadata_) {
+    if (!variant.version) continue;
+    for (const Metadata& metadata : channels) {
+      nccl::api().destroy_device_comm(group_.comm,
+                                      reinterpret_cast<const ncclDevComm*>(metadata.device_comm));
+    }
   }
+  for (const auto& [_, handle] : for_nccl_) nccl::api().deregister_buffer(group_.comm, handle);
   // The workspace's window goes last, as it is the witness.
   for (const auto& [handle, _] : windows_) {
     if (handle != workspace_window_) Release(handle);
@@ -68,15 +78,16 @@ bool Connection::CommunicatorLives() const {
   return witness_id_ && cuda::BufferId(witness_) == witness_id_;
 }
 
-Connection::Metadata* Connection::FindMetadata(Variant variant) {
+Connection::Metadata* Connection::FindMetadata(Variant variant, Channel channel) {
   auto found = metadata_.find(variant);
-  return found == metadata_.end() ? nullptr : &found->second;
+  return found == metadata_.end() ? nullptr : &found->second[channel];
 }
 
-void Connection::CreateDeviceComm(Variant variant) {
+void Connection::CreateDeviceComms(Variant variant) {
   if (FindMetadata(variant)) Fail("the ranks' kernels were built with different NCCL headers");
-  Metadata metadata = metadata_.at({});
-  if (group_.comm) {
+  Channels channels = metadata_.at({});
+  for (Metadata& metadata : channels) {
+    if (!group_.comm) break;
     if (auto reason = nccl::WhyOlderThan(variant.version)) Fail(*reason);
     auto requirements = nccl::DefaultRequirements(variant.version);
     requirements.lsaBarrierCount = detail::kMaxTeamBlocks;
@@ -85,15 +96,47 @@ void Connection::CreateDeviceComm(Variant variant) {
                 reinterpret_cast<ncclDevComm*>(metadata.device_comm));
     space_.Take(space_.FindGap(WindowSpace::kGranule).value(), WindowSpace::kGranule);
   }
-  AddMetadata(variant, metadata);
+  AddMetadata(variant, channels);
 }
 
-void Connection::AddMetadata(Variant variant, Metadata metadata) {
-  metadata.header.call = metadata.header.timeout_ns = 0;
-  metadata.header.fault_message = nullptr;
-  std::string_view bytes(reinterpret_cast<char*>(&metadata), offsetof(Metadata, hash));
-  metadata.hash = std::hash<std::string_view>()(bytes);
-  metadata_[variant] = metadata;
+void Connection::AddMetadata(Variant variant, Channels channels) {
+  for (Metadata& metadata : channels) {
+    metadata.header.call = metadata.header.timeout_ns = 0;
+    metadata.header.fault_message = nullptr;
+    std::string_view bytes(reinterpret_cast<char*>(&metadata), offsetof(Metadata, hash));
+    metadata.hash = std::hash<std::string_view>()(bytes);
+  }
+  metadata_[variant] = channels;
+}
+
+// Only the headers change, so a call that is under way cannot give wrong numbers.
+void Connection::SpoilMailboxes(CUstream stream) {
+  using namespace detail;
+  for (const Metadata& metadata : metadata_.at({})) {
+    const TeamHeader& team = metadata.header;
+    for (int peer = 0; peer < team.size; ++peer) {
+      auto* inboxes = reinterpret_cast<Inbox*>(team.first_workspace + peer * team.workspace_stride +
+                                               kBarrierBytes + sizeof(MailboxCounters));
+      for (int set = 0; set < 2 * kMailboxBlocks && peer != team.rank; ++set) {
+        Packet* header = &inboxes[set * team.size + team.rank].slots[kInboxPackets];
+        cuda::Check(cuda::driver().set_bytes, CUdeviceptr(header), 1, sizeof *header, stream);
+      }
+    }
+  }
+}
+
+void Connection::RegisterForNccl(const Allocation& allocation) {
+  if (std::ranges::count(for_nccl_, allocation, [](auto& entry) { return entry.first; })) return;
+  // NCCL knows memory by its address, which a freed allocation may have passed on to this one.
+  std::erase_if(for_nccl_, [&](const auto& entry) {
+    const bool is_freed = cuda::BufferId(entry.first.base) != entry.first.id;
+    if (is_freed) nccl::api().deregister_buffer(group_.comm, entry.second);
+    return is_freed;
+  });
+  void* handle;
+  nccl::Check(group_.comm, nccl::api().register_buffer, group_.comm, allocation.base,
+              allocation.size, &handle);
+  for_nccl_.emplace_back(allocation, handle);
 }
 
 Allocation Connection::workspace_allocation() const {

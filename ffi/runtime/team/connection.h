@@ -16,6 +16,10 @@ struct NoDeviceApi : std::runtime_error {
 // Making things is collective. Freeing them is not, as a peer's mapping keeps the memory it needs.
 class Connection {
  public:
+  // Each has its own part of the workspace and its own device communicators, so calls on
+  // different channels may overlap.
+  enum Channel { kOwnStream, kAside, kChannels };
+
   // A kernel's `Team` argument.
   struct alignas(16) Metadata {
     TeamHeader header;
@@ -37,9 +41,15 @@ class Connection {
 
     auto operator<=>(const Variant&) const = default;
   };
-  Metadata* FindMetadata(Variant variant);
-  // It takes the room of a window of one granule.
-  void CreateDeviceComm(Variant variant);
+  Metadata* FindMetadata(Variant variant, Channel channel = kOwnStream);
+  static constexpr size_t kDeviceCommSpace = kChannels * WindowSpace::kGranule;
+  void CreateDeviceComms(Variant variant);
+
+  // Ends the peers' pushes that wait for this rank, as if it had made another call.
+  void SpoilMailboxes(CUstream stream);
+
+  // Lets NCCL's own kernels work on it in place. This is not collective.
+  void RegisterForNccl(const Allocation& allocation);
 
   const WindowSpace& space() const { return space_; }
   Allocation workspace_allocation() const;
@@ -48,7 +58,9 @@ class Connection {
   void Deregister(const Window& window);
 
  private:
-  void AddMetadata(Variant variant, Metadata metadata);
+  using Channels = std::array<Metadata, kChannels>;
+
+  void AddMetadata(Variant variant, Channels channels);
   void Release(ncclWindow_t window);
   bool CommunicatorLives() const;
 
@@ -62,7 +74,8 @@ class Connection {
     Tally tally{counters.windows};
   };
   std::map<ncclWindow_t, Registered> windows_;  // By handle.
-  std::map<Variant, Metadata> metadata_;
+  std::map<Variant, Channels> metadata_;
+  std::vector<std::pair<Allocation, void*>> for_nccl_;  // Each with its handle.
   WindowSpace space_{SIZE_MAX};
   ncclWindow_t workspace_window_ = nullptr;
   // Where NCCL maps our workspace, and the driver's id for that mapping.

@@ -18,6 +18,13 @@ struct NoRoomForWindow : Refusal {
   using Refusal::Refusal;
 };
 
+Allocation AllocationOf(void* buffer) {
+  CUdeviceptr base;
+  size_t size;
+  cuda::Check(cuda::driver().address_range, &base, &size, CUdeviceptr(buffer));
+  return {reinterpret_cast<std::byte*>(base), size, cuda::BufferId(buffer)};
+}
+
 }  // namespace
 
 DeviceRoute::DeviceRoute(Device& device, Group& group, const HeapIndex& heap_index, CUstream stream)
@@ -33,6 +40,7 @@ DeviceRoute::DeviceRoute(Device& device, Group& group, const HeapIndex& heap_ind
 void DeviceRoute::Connect(std::unique_ptr<Memory> workspace) {
   xla_windows_.emplace(size_, WindowBackend());
   connection_.emplace(device_, group_, std::move(workspace), stream_);
+  agreed_.clear();
 }
 
 void DeviceRoute::Reconnect() {
@@ -98,9 +106,9 @@ Window DeviceRoute::Register(const Allocation& allocation) {
 }
 
 void DeviceRoute::CreateDeviceComm() {
-  CheckRoom(WindowSpace::kGranule);
+  CheckRoom(Connection::kDeviceCommSpace);
   try {
-    connection_->CreateDeviceComm(variant_);
+    connection_->CreateDeviceComms(variant_);
   } catch (const std::exception& error) {
     if (!variant_.multimem) throw;
     const auto reason = Concat("NCCL could not set up multimem; set NCCL_NVLS_ENABLE=0 to go ",
@@ -148,16 +156,24 @@ DeviceRoute::Need DeviceRoute::FindNeed(const Capture& capture) {
 }
 
 // Has a rendezvous, sets up with the other ranks whatever any of them lacks, and calls `then`.
+// A call that the ranks have agreed on before needs none of that, unless it shares buffers, which
+// XLA may place anew in every run.
 void DeviceRoute::Join(const Capture& capture, uint64_t run, CUstream stream, auto then) try {
   if (std::exchange(run_, run) != run) {
     ++pass_;
     shared_in_run_.clear();
-    // A team's kernels share its workspace and tables, so only one stream's order may apply.
+    // A channel's kernels share its workspace, so only one stream's order may apply.
     if (std::exchange(stream_, stream) != stream) cuda::Check(cuda::driver().synchronize_context);
     if (xla_windows_) xla_windows_->Trim();
   }
   // Before anything that waits inside NCCL, where a missing rank would hold us for ever.
-  auto messages = Rendezvous(FindNeed(capture));
+  const Need mine = FindNeed(capture);
+  const bool is_agreed = mine == kNothing && agreed_.contains(fingerprint_);
+  if (is_agreed && group_.exchange->Skip()) return;
+  auto first = group_.exchange->TryAllGather(NewMessage(mine), Timeout());
+  if (!first && is_agreed) return group_.exchange->Return();
+  if (!first) FailOutOfStep(mine);
+  auto messages = *first;
   // The cleaner may have freed a segment since the last call, but cannot until this one ends.
   if (std::ranges::count(std::span(messages).first(size_), heap_windows_hash_,
                          &Message::heap_windows) != size_) {
@@ -169,12 +185,21 @@ void DeviceRoute::Join(const Capture& capture, uint64_t run, CUstream stream, au
     if (need == kDeviceComm) WithRoom([&] { CreateDeviceComm(); });
     if (need == kNewProgram) Fail<Refusal>(Capture::kStale);
   }
+  group_.exchange->Return();
   WithRoom(then);
+  if (call_ && !call_->collective->shares_buffers) agreed_.insert(fingerprint_);
 } catch (const Refusal&) {
   throw;
 } catch (...) {
   group_.exchange->Abandon();
   throw;
+}
+
+// A peer has gone ahead, and its kernel would wait for this rank's until the timeout.
+void DeviceRoute::FailOutOfStep(Need need) {
+  if (connection_) connection_->SpoilMailboxes(stream_);
+  if (need == kNewProgram) Fail(Capture::kStale);
+  group_.exchange->FailOtherCall();
 }
 
 void DeviceRoute::Initialize(const KernelCall& call, Buffers buffers, const Capture& capture,
@@ -188,6 +213,10 @@ void DeviceRoute::Initialize(const KernelCall& call, Buffers buffers, const Capt
     if (!ShareBuffers(call, buffers)) return;
     shared_in_run_.emplace_back(&call, std::vector(buffers.begin(), buffers.end()));
   });
+}
+
+void DeviceRoute::RegisterForNccl(Buffers buffers) {
+  for (void* buffer : buffers) connection_->RegisterForNccl(AllocationOf(buffer));
 }
 
 void DeviceRoute::RegisterSegment(void* address, uint64_t run, CUstream stream) {
@@ -208,7 +237,10 @@ bool DeviceRoute::ShareBuffers(const KernelCall& call, Buffers buffers) {
   bool has_any = false;
   auto share = [&](size_t buffer) {
     has_any = true;
-    return Share(buffers[buffer], std::ranges::count(call.collective->symmetric, int64_t(buffer)));
+    auto is_in = [&](const auto& list) { return std::ranges::count(list, int64_t(buffer)) > 0; };
+    const SharedLayout layout = Share(buffers[buffer], is_in(call.collective->symmetric));
+    if (is_in(call.collective->needs_multimem) && !layout.multimem) RefuseMultimem();
+    return layout;
   };
   auto publish = [&](const PeerTables::Key& key, std::span<const uint64_t> content) {
     counters.table_updates += tables_.Update(key, content, pass_);
@@ -234,6 +266,17 @@ bool DeviceRoute::ShareBuffers(const KernelCall& call, Buffers buffers) {
   return has_any;
 }
 
+void DeviceRoute::RefuseMultimem() const {
+  if (variant_.multimem) {
+    Fail<Refusal>("a buffer is Shared with multimem=True, but XLA has put it at different places ",
+                  "on the ranks; pass an array of jax_ext.symmetric, with symmetric=True");
+  }
+  Fail<Refusal>(
+      "a buffer is Shared with multimem=True, but this group has no multimem. That takes ",
+      "two or more GPUs on an NVSwitch, without NCCL_NVLS_ENABLE=0. To run here, leave ",
+      "the option out, and use on(rank) where multimem() is null");
+}
+
 SharedLayout DeviceRoute::Share(void* buffer, bool symmetric) {
   SharedLayout layout = symmetric ? ShareFromHeap(buffer) : ShareFromXla(buffer);
   // A window maps our own memory a second time. Keep to the address that XLA's kernels use.
@@ -247,11 +290,7 @@ SharedLayout DeviceRoute::Share(void* buffer, bool symmetric) {
 
 SharedLayout DeviceRoute::ShareFromXla(void* buffer) {
   if (!group_.comm) return {};
-  CUdeviceptr base;
-  size_t size;
-  cuda::Check(cuda::driver().address_range, &base, &size, CUdeviceptr(buffer));
-  return xla_windows_->Share({reinterpret_cast<std::byte*>(base), size, cuda::BufferId(buffer)},
-                             buffer);
+  return xla_windows_->Share(AllocationOf(buffer), buffer);
 }
 
 SharedLayout DeviceRoute::ShareFromHeap(void* buffer) {
@@ -285,8 +324,7 @@ SharedLayout DeviceRoute::ShareFromHeap(void* buffer) {
 
 std::array<DeviceRoute::Message, kMaxRanks> DeviceRoute::Rendezvous(Need need,
                                                                     WindowTable::Place place) {
-  return group_.exchange->AllGather(Message{fingerprint_, need, place, heap_windows_hash_},
-                                    Timeout());
+  return group_.exchange->AllGather(NewMessage(need, place), Timeout());
 }
 
 std::vector<uint64_t> DeviceRoute::Gather(uint64_t word) {
@@ -298,10 +336,9 @@ std::vector<uint64_t> DeviceRoute::Gather(uint64_t word) {
 }
 
 void DeviceRoute::Launch(const KernelCall& call, Buffers buffers, Capture* capture,
-                         CUstream stream) try {
-  if (!capture) CheckSameStream(stream, stream_);
+                         Connection::Channel channel, CUstream stream) try {
   Select(&call);
-  auto* metadata = connection_ ? connection_->FindMetadata(variant_) : nullptr;
+  auto* metadata = connection_ ? connection_->FindMetadata(variant_, channel) : nullptr;
   if (!metadata) Fail("it was launched without being initialized");
   metadata->header.call = fingerprint_;
   metadata->header.timeout_ns = Timeout().count() * 1e9;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <deque>
+#include <set>
 
 #include "ffi/runtime/cuda/fault_reporter.h"
 #include "ffi/runtime/cuda/kernel_call.h"
@@ -24,7 +25,10 @@ class DeviceRoute final : private Peers {
   void Initialize(const KernelCall& call, Buffers buffers, const Capture& capture, uint64_t run,
                   CUstream stream);
   // `capture` is null unless the stream is capturing.
-  void Launch(const KernelCall& call, Buffers buffers, Capture* capture, CUstream stream);
+  void Launch(const KernelCall& call, Buffers buffers, Capture* capture,
+              Connection::Channel channel, CUstream stream);
+  // After Initialize, for a call that NCCL will make in the switch.
+  void RegisterForNccl(Buffers buffers);
   void RegisterSegment(void* address, uint64_t run, CUstream stream);
   void ForgetSegment(uint64_t tag);
 
@@ -45,6 +49,8 @@ class DeviceRoute final : private Peers {
   // Null stands for the registration of a segment.
   void Select(const KernelCall* call);
   void Join(const Capture& capture, uint64_t run, CUstream stream, auto then);
+  [[noreturn]] void FailOutOfStep(Need need);
+  [[noreturn]] void RefuseMultimem() const;
   void Reconnect();
   void DropWindows();
   void AgreeOnHeapWindows();
@@ -59,6 +65,9 @@ class DeviceRoute final : private Peers {
   SharedLayout Share(void* buffer, bool symmetric);
   SharedLayout ShareFromXla(void* buffer);
   SharedLayout ShareFromHeap(void* buffer);
+  Message NewMessage(Need need, WindowTable::Place place = {}) const {
+    return {fingerprint_, need, place, heap_windows_hash_};
+  }
   std::array<Message, kMaxRanks> Rendezvous(Need need, WindowTable::Place place = {});
   std::vector<uint64_t> Gather(uint64_t word);
   WindowTable::Backend WindowBackend();
@@ -77,6 +86,7 @@ class DeviceRoute final : private Peers {
   std::optional<WindowTable> xla_windows_;
   std::map<uint64_t, Window> heap_windows_;  // By segment tag.
   uint64_t heap_windows_hash_ = 0;
+  std::set<uint64_t> agreed_;  // The fingerprints of calls that need no further rendezvous.
 
   // The run at hand. Its program keeps the calls alive.
   uint64_t run_ = 0;

@@ -4,12 +4,14 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <atomic>
 #include <cerrno>
 #include <cstring>
 #include <thread>
 
 #include "ffi/core/error.h"
+#include "ffi/runtime/base/counters.h"
 
 namespace jax_ext {
 
@@ -22,10 +24,18 @@ struct HostExchange::Board {
     std::byte message[kMaxMessageBytes];
   };
 
+  struct Rank {
+    alignas(64) std::atomic<uint64_t> round;  // The latest that it has posted or skipped.
+    // Two suffice: it posts a third message only after all have reached the second's round.
+    Slot slots[2];
+  };
+
   std::atomic<int> attached;
   std::atomic<int> quitter_plus_one;
-  // Two sets suffice: a rank starts round n + 2 only after all have posted n + 1, and so read n.
-  Slot slots[2][kMaxRanks];
+  // The furthest round that any rank has skipped, above a bit for each rank that has left. In one
+  // word, so that skipping and leaving exclude each other.
+  alignas(64) std::atomic<uint64_t> skipping;
+  Rank ranks[kMaxRanks];
 };
 
 HostExchange::HostExchange(std::string name, int rank, int size)
@@ -71,12 +81,12 @@ void HostExchange::CheckNotAbandoned() const {
 }
 
 void HostExchange::WaitFor(int peer, Seconds timeout) {
-  const auto& posted = board_->slots[round_ % 2][peer].round;
+  const auto& posted = board_->ranks[peer].round;
   auto start = std::chrono::steady_clock::now();
   while (true) {
     // Read first: a rank that posted and then gave up has left a message that says more.
     bool abandoned = board_->quitter_plus_one != 0;
-    if (posted.load(std::memory_order_acquire) == round_) return;
+    if (posted.load(std::memory_order_acquire) >= round_) return;
     if (abandoned) CheckNotAbandoned();
     auto waited = std::chrono::steady_clock::now() - start;
     if (waited > timeout) {
@@ -92,21 +102,54 @@ void HostExchange::WaitFor(int peer, Seconds timeout) {
   }
 }
 
-void HostExchange::AllGather(const void* mine, void* all, size_t bytes, Seconds timeout) {
+void HostExchange::FailOtherCall(int peer) {
+  Abandon();
+  Fail("rank ", peer, " of the group is in a different collective, or one of another shape; ",
+       "all ranks must make the same calls in the same order");
+}
+
+bool HostExchange::AllGather(const void* mine, void* all, size_t bytes, Seconds timeout) {
   CheckNotAbandoned();
-  auto& slots = board_->slots[++round_ % 2];
-  std::memcpy(slots[rank_].message, mine, bytes);
-  slots[rank_].round.store(round_, std::memory_order_release);
+  ++counters.rendezvous;
+  Board::Slot& posted = board_->ranks[rank_].slots[++gathers_ % 2];
+  std::memcpy(posted.message, mine, bytes);
+  posted.round.store(++round_, std::memory_order_release);
+  board_->ranks[rank_].round.store(round_, std::memory_order_release);
+  skipper_ = -1;
   for (int peer = 0; peer < size_; ++peer) {
     WaitFor(peer, timeout);
-    std::memcpy(static_cast<std::byte*>(all) + peer * bytes, slots[peer].message, bytes);
-    if (std::memcmp(slots[peer].message, mine, sizeof(uint64_t)) != 0) {
-      Abandon();
-      Fail("rank ", peer, " of the group is in a different collective, or one of another shape; ",
-           "all ranks must make the same calls in the same order");
+    auto& slots = board_->ranks[peer].slots;
+    auto* slot = std::ranges::find(slots, round_, [](auto& slot) { return slot.round.load(); });
+    if (slot == std::end(slots)) {
+      skipper_ = peer;
+      continue;
     }
+    std::memcpy(static_cast<std::byte*>(all) + peer * bytes, slot->message, bytes);
+    if (std::memcmp(slot->message, mine, sizeof(uint64_t)) != 0) FailOtherCall(peer);
   }
   CheckNotAbandoned();
+  return skipper_ < 0;
 }
+
+bool HostExchange::Skip() {
+  CheckNotAbandoned();
+  const uint64_t mine = (round_ + 1) << kMaxRanks;
+  uint64_t state = board_->skipping;
+  do {
+    if (state % (1 << kMaxRanks)) return false;
+  } while (state < mine && !board_->skipping.compare_exchange_weak(state, mine));
+  board_->ranks[rank_].round.store(++round_, std::memory_order_release);
+  return true;
+}
+
+bool HostExchange::Leave() {
+  uint64_t state = board_->skipping;
+  do {
+    if (state >> kMaxRanks > round_ && !board_->quitter_plus_one) return false;
+  } while (!board_->skipping.compare_exchange_weak(state, state | 1 << rank_));
+  return true;
+}
+
+void HostExchange::Return() { board_->skipping &= ~(uint64_t(1) << rank_); }
 
 }  // namespace jax_ext

@@ -4,6 +4,7 @@
 
 #include <array>
 #include <cstdint>
+#include <optional>
 #include <string>
 
 #include "ffi/core/packer.h"
@@ -24,15 +25,36 @@ class HostExchange {
   // whether they all found the same memory.
   bool Seal();
 
+  // Each round, every rank calls one of the next three.
+  //
   // A message's first word must be equal on all ranks. Throws if it is not, or a rank gives up or
   // is late, and the exchange then stays broken. The entries past the group's size are zero.
   template <typename Message>
   std::array<Message, kMaxRanks> AllGather(const Message& message, Seconds timeout) {
+    if (auto messages = TryAllGather(message, timeout)) return *messages;
+    FailOtherCall();
+  }
+
+  // The same, but gives nothing if a rank has skipped the round.
+  template <typename Message>
+  std::optional<std::array<Message, kMaxRanks>> TryAllGather(const Message& message,
+                                                             Seconds timeout) {
     static_assert(std::is_trivially_copyable_v<Message> && sizeof message <= kMaxMessageBytes);
     std::array<Message, kMaxRanks> messages{};
-    AllGather(&message, messages.data(), sizeof message, timeout);
+    if (!AllGather(&message, messages.data(), sizeof message, timeout)) return std::nullopt;
     return messages;
   }
+
+  // Passes a round without waiting, unless a rank has left. Then this is no round.
+  bool Skip();
+
+  // Stops all ranks from skipping, unless one has already skipped a round that this rank is yet to
+  // make. That rank counts on this one staying as it is.
+  bool Leave();
+  void Return();
+
+  // For the rank that made TryAllGather give nothing.
+  [[noreturn]] void FailOtherCall() { FailOtherCall(skipper_); }
 
   int size() const { return size_; }
 
@@ -42,13 +64,14 @@ class HostExchange {
  private:
   struct Board;
 
-  void AllGather(const void* mine, void* all, size_t bytes, Seconds timeout);
+  bool AllGather(const void* mine, void* all, size_t bytes, Seconds timeout);
   void WaitFor(int peer, Seconds timeout);
   void CheckNotAbandoned() const;
+  [[noreturn]] void FailOtherCall(int peer);
 
   std::string name_;
-  int rank_, size_;
-  uint64_t round_ = 0;
+  int rank_, size_, skipper_ = -1;
+  uint64_t round_ = 0, gathers_ = 0;
   Board* board_;
 };
 

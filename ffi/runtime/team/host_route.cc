@@ -13,7 +13,7 @@ using detail::FaultMessage;
 
 enum Pattern : int64_t { kAllReduce, kReduceScatter, kAllGather, kAllToAll, kPermute };
 
-// In every built-in's cubin: see ffi/kernels/collectives/host_route.cuh.
+// In the cubin of every built-in reduction: see ffi/kernels/collectives/elements.cuh.
 constexpr std::string_view kConvert = "jax_ext_convert";
 constexpr size_t kStagingBytes = 32 << 20, kWideBytes = 4;
 
@@ -23,21 +23,27 @@ int Ask(ncclComm_t comm, const auto& function) {
   return answer;
 }
 
+const auto& Reducer(const auto& request) {
+  return request.pattern == kAllReduce ? nccl::api().all_reduce : nccl::api().reduce_scatter;
+}
+
 }  // namespace
 
 struct HostRoute::HostCall {
-  static constexpr size_t kFixedWords = 5;
-
-  HostCall(const KernelCall& call, Buffers buffers, int ranks, CUstream stream) : stream(stream) {
-    std::span words = call.collective->host_call;
-    if (words.size() != kFixedWords + (words[0] == kPermute ? ranks : 0) || buffers.size() != 2 ||
-        words[0] < kAllReduce || words[0] > kPermute) {
+  // One for each of the call's arrays.
+  static std::vector<HostCall> Read(Words words, Buffers buffers, int ranks, CUstream stream) {
+    const size_t count = buffers.size() / 2, each = 5 + (words[0] == kPermute ? ranks : 0);
+    if (words.size() != count * each || words[0] < kAllReduce || words[0] > kPermute) {
       Fail("the stored host call is malformed");
     }
-    pattern = words[0], count = words[1], narrow_bytes = words[4];
-    type = ncclDataType_t(words[2]), op = ncclRedOp_t(words[3]);
-    destinations = words.subspan(kFixedWords);
-    from = static_cast<std::byte*>(buffers[0]), to = static_cast<std::byte*>(buffers[1]);
+    std::vector<HostCall> calls;
+    for (size_t at = 0; at < count; ++at, words = words.subspan(each)) {
+      calls.push_back({words[0], size_t(words[1]), ncclDataType_t(words[2]), ncclRedOp_t(words[3]),
+                       size_t(words[4] % 256), int(words[4] / 256), words.subspan(5, each - 5),
+                       static_cast<std::byte*>(buffers[at]),
+                       static_cast<std::byte*>(buffers[count + at]), stream});
+    }
+    return calls;
   }
 
   int64_t pattern;
@@ -45,7 +51,8 @@ struct HostRoute::HostCall {
   ncclDataType_t type;
   ncclRedOp_t op;
   size_t narrow_bytes;  // Of an element that must be converted to `type`, or 0.
-  std::span<const int64_t> destinations;
+  int element;          // Its type, as the kernel numbers them.
+  Words destinations;
   std::byte *from, *to;
   CUstream stream;
 };
@@ -65,30 +72,38 @@ HostRoute::HostRoute(Device& device, ncclComm_t comm)
         compare_calls_.Launch({}, nulls.data(), stream);
       }) {}
 
-void HostRoute::Initialize(const KernelCall& call, Buffers buffers, CUstream stream) {
+void HostRoute::Initialize(const KernelCall& call, Words words, Buffers buffers, CUstream stream) {
   if (stream_ && stream_ != stream) cuda::Check(cuda::driver().synchronize_context);
   stream_ = stream;
   watchdog_.set_timeout(Timeout());
   device_.faults().Remember(fault_message_, call.collective->fingerprint, call.name);
-  if (!HostCall(call, buffers, size_, nullptr).narrow_bytes) return;
+  if (std::ranges::none_of(HostCall::Read(words, buffers, size_, nullptr), &HostCall::narrow_bytes))
+    return;
   call.LoadSibling(device_, kConvert);
   if (!staging_)
     staging_.emplace(&device_, Memory::kDevice, kStagingBytes, counters.workspace_bytes);
 }
 
-void HostRoute::Launch(const KernelCall& call, Buffers buffers, CUstream stream) {
-  HostCall request(call, buffers, size_, stream);
+void HostRoute::Launch(const KernelCall& call, Words words, Buffers buffers, CUstream stream) {
+  const auto requests = HostCall::Read(words, buffers, size_, stream);
   watchdog_.Watch(stream, call.collective->fingerprint, [&] {
     CompareCalls(call.collective->fingerprint, stream);
-    if (request.pattern == kAllToAll || request.pattern == kPermute) {
-      SendAndReceive(request);
-    } else if (request.pattern == kAllGather) {
-      nccl::Check(comm_, nccl::api().all_gather, request.from, request.to, request.count,
-                  request.type, comm_, stream);
-    } else if (request.narrow_bytes) {
-      ReduceWidened(request, call.LoadSibling(device_, kConvert));
-    } else {
-      Reduce(request, request.from, request.to, request.count);
+    // NCCL makes one launch of a group, whose end reports the first error inside it.
+    nccl::Check(comm_, nccl::api().group_start);
+    for (const HostCall& request : requests) {
+      if (request.pattern == kAllToAll || request.pattern == kPermute) {
+        SendAndReceive(request);
+      } else if (request.pattern == kAllGather) {
+        nccl::api().all_gather(request.from, request.to, request.count, request.type, comm_,
+                               stream);
+      } else if (!request.narrow_bytes) {
+        Reducer(request)(request.from, request.to, request.count, request.type, request.op, comm_,
+                         stream);
+      }
+    }
+    nccl::Check(comm_, nccl::api().group_end);
+    for (const HostCall& request : requests) {
+      if (request.narrow_bytes) ReduceWidened(request, call.LoadSibling(device_, kConvert));
     }
   });
   ++counters.host_calls;
@@ -109,11 +124,6 @@ void HostRoute::CompareCalls(uint64_t fingerprint, CUstream stream) {
   compare_calls_.Launch({}, parameters, stream);
 }
 
-void HostRoute::Reduce(const HostCall& request, const void* from, void* to, size_t count) {
-  auto& call = request.pattern == kAllReduce ? nccl::api().all_reduce : nccl::api().reduce_scatter;
-  nccl::Check(comm_, call, from, to, count, request.type, request.op, comm_, request.stream);
-}
-
 // NCCL would round 16-bit sums at every hop, and drop NaN from a maximum.
 void HostRoute::ReduceWidened(const HostCall& request, const LoadedKernel& convert) {
   const bool scatters = request.pattern == kReduceScatter;
@@ -122,17 +132,19 @@ void HostRoute::ReduceWidened(const HostCall& request, const LoadedKernel& conve
   const size_t step = kStagingBytes / kWideBytes / chunks / 256 * 256;
   for (size_t done = 0; done < request.count; done += step) {
     size_t count = std::min(step, request.count - done), stride = request.count;
+    int element = request.element;  // A kernel of format 1 has one type, and does not take it.
     auto run = [&](std::byte* narrow, std::byte* wide, unsigned rows, bool widen) {
       constexpr unsigned kThreads = 256;
       narrow += done * request.narrow_bytes;
-      void* parameters[] = {&narrow, &wide, &count, &stride, &widen};
+      void* parameters[] = {&narrow, &wide, &count, &stride, &widen, &element};
       unsigned blocks = (count + 4 * kThreads - 1) / (4 * kThreads);
       convert.Launch({.grid = {blocks, rows, 1}, .block = {kThreads, 1, 1}}, parameters,
                      request.stream);
     };
     std::byte* result = staging + (scatters ? rank_ * count * kWideBytes : 0);
     run(request.from, staging, chunks, true);
-    Reduce(request, staging, result, count);
+    nccl::Check(comm_, Reducer(request), staging, result, count, request.type, request.op, comm_,
+                request.stream);
     run(request.to, result, 1, false);
   }
 }
@@ -142,8 +154,6 @@ void HostRoute::SendAndReceive(const HostCall& request) {
   if (!to_all && !std::ranges::count(request.destinations, rank_)) {
     cuda::Zero(request.to, request.count, request.stream);
   }
-  nccl::Check(comm_, nccl::api().group_start);
-  // The group's end reports the first error inside it.
   for (int peer = 0; peer < size_; ++peer) {
     size_t offset = to_all ? peer * request.count : 0;
     if (to_all || request.destinations[rank_] == peer) {
@@ -155,7 +165,6 @@ void HostRoute::SendAndReceive(const HostCall& request) {
                           request.stream);
     }
   }
-  nccl::Check(comm_, nccl::api().group_end);
 }
 
 }  // namespace jax_ext

@@ -1,5 +1,5 @@
 // Runs the built-in collectives through NCCL's host API, for groups that the device API cannot
-// serve. The `host_call` attribute says how; see docs/design/program-format.md.
+// serve, and for reductions in the switch. docs/design/program-format.md has what a call says.
 #pragma once
 
 #include "ffi/runtime/cuda/kernel_call.h"
@@ -12,17 +12,16 @@ class HostRoute {
  public:
   HostRoute(Device& device, ncclComm_t comm);
 
-  // See Team.
-  void Initialize(const KernelCall& call, Buffers buffers, CUstream stream);
-  void Launch(const KernelCall& call, Buffers buffers, CUstream stream);
+  using Words = std::span<const int64_t>;
 
-  CUstream stream() const { return stream_; }
+  // See Team. `words` are the call's `host_call` or `switch_call`.
+  void Initialize(const KernelCall& call, Words words, Buffers buffers, CUstream stream);
+  void Launch(const KernelCall& call, Words words, Buffers buffers, CUstream stream);
 
  private:
   struct HostCall;
 
   void CompareCalls(uint64_t fingerprint, CUstream stream);
-  void Reduce(const HostCall& request, const void* from, void* to, size_t count);
   void ReduceWidened(const HostCall& request, const LoadedKernel& convert);
   void SendAndReceive(const HostCall& request);
 

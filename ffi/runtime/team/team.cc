@@ -58,41 +58,69 @@ void Team::ChooseRoute(CUstream stream) try {
   throw;
 }
 
+bool Team::TakesHostRoute(const KernelCall& call) const {
+  return !device_route_ ||
+         (group_.properties.multimemSupport && !call.collective->switch_call.empty());
+}
+
+std::span<const int64_t> Team::HostCalls(const KernelCall& call) const {
+  return device_route_ ? call.collective->switch_call : call.collective->host_call;
+}
+
 void Team::Initialize(const KernelCall& call, Buffers buffers, const Capture& capture, uint64_t run,
                       CUstream stream) {
   std::lock_guard lock(mutex_);
+  device_.launch_order();
+  stream_ = stream;
   if (TakesDeviceRoute(stream)) {
-    return device_route_->Initialize(call, buffers, capture, run, stream);
-  }
-  if (call.collective->host_call.empty()) {
+    device_route_->Initialize(call, buffers, capture, run, stream);
+    if (!TakesHostRoute(call)) return;
+    device_route_->RegisterForNccl(buffers.first(buffers.size() / 2));
+  } else if (call.collective->host_call.empty()) {
     Fail("it needs its peers' memory, but ", *group_.why_no_device_route,
          ". With NCCL_WIN_ENABLE=0 in the environment, jax_ext's fused operations run unfused");
-  }
-  if (!host_route_) host_route_.emplace(device_, group_.comm);
-  if (!std::exchange(group_.has_announced_route, true)) {
+  } else if (!std::exchange(group_.has_announced_route, true)) {
     std::fprintf(stderr, "jax_ext: a group's collectives use NCCL's host API: %s\n",
                  group_.why_no_device_route->c_str());
   }
+  if (!host_route_) host_route_.emplace(device_, group_.comm);
   if (capture.IsStale({&*host_route_})) Fail(Capture::kStale);
-  host_route_->Initialize(call, buffers, stream);
+  host_route_->Initialize(call, HostCalls(call), buffers, stream);
 }
 
 void Team::Launch(const KernelCall& call, Buffers buffers, Capture& capture, CUstream stream) {
   std::lock_guard lock(mutex_);
-  const bool capturing = cuda::IsCapturing(stream);
-  counters.captured_calls += capturing;
-  if (device_route_) {
-    return device_route_->Launch(call, buffers, capturing ? &capture : nullptr, stream);
+  if (cuda::IsCapturing(stream)) return LaunchInGraph(call, buffers, capture, stream);
+  const bool is_aside = stream != stream_, takes_host_route = TakesHostRoute(call);
+  counters.calls_aside += is_aside;
+  counters.switch_calls += takes_host_route && device_route_;
+  // A communicator takes one of NCCL's calls at a time.
+  const bool runs_alone = takes_host_route || device_.IsCrowdedBy(call.shape);
+  device_.launch_order().Enqueue(stream, is_aside, runs_alone, [&] {
+    if (takes_host_route) return host_route_.value().Launch(call, HostCalls(call), buffers, stream);
+    const auto channel = is_aside ? Connection::kAside : Connection::kOwnStream;
+    device_route_->Launch(call, buffers, nullptr, channel, stream);
+  });
+}
+
+// A program whose calls could overlap keeps them out of graphs. So these are all on its own stream.
+void Team::LaunchInGraph(const KernelCall& call, Buffers buffers, Capture& capture,
+                         CUstream stream) {
+  ++counters.captured_calls;
+  if (!TakesHostRoute(call)) {
+    return device_route_->Launch(call, buffers, &capture, Connection::kOwnStream, stream);
   }
   // With multimem, NCCL registers a captured call's buffers on all ranks together, and would hang.
-  if (capturing && group_.properties.multimemSupport) {
+  if (group_.properties.multimemSupport) {
     Fail("NCCL's host API cannot run in a command buffer here; set NCCL_WIN_ENABLE=0 in the ",
-         "environment to keep it out. It is used because ", *group_.why_no_device_route);
+         "environment to keep it out. It is used because ",
+         group_.why_no_device_route.value_or("the call reduces in the switch"));
   }
-  if (capturing) capture = {&host_route_.value()};
-  if (!capturing) CheckSameStream(stream, host_route_.value().stream());
-  host_route_.value().Launch(call, buffers, stream);
+  capture = {&host_route_.value()};
+  host_route_->Launch(call, HostCalls(call), buffers, stream);
 }
+
+bool Team::Leave() { return !group_.exchange || group_.exchange->Leave(); }
 
 void Team::RegisterSegment(void* address, CUstream stream) {
   std::lock_guard lock(mutex_);

@@ -24,7 +24,8 @@ class Team {
   void Initialize(const KernelCall& call, Buffers buffers, const Capture& capture, uint64_t run,
                   CUstream stream);
 
-  // Waits for no other rank. `stream` may be capturing, on this rank alone.
+  // Waits for no other rank. `stream` may be capturing, on this rank alone. If it is not the one
+  // that Initialize had, it must already wait for that one's work.
   void Launch(const KernelCall& call, Buffers buffers, Capture& capture, CUstream stream);
 
   // Collective. Makes a window of the heap's segment around `address`, if there is one and the
@@ -34,9 +35,15 @@ class Team {
   // For a segment that no rank's kernels use any more.
   void ForgetSegment(uint64_t tag);
 
+  // When no program can run. False if a peer has launched a call that needs this team as it is.
+  bool Leave();
+
  private:
   bool TakesDeviceRoute(CUstream stream);
   void ChooseRoute(CUstream stream);
+  bool TakesHostRoute(const KernelCall& call) const;
+  std::span<const int64_t> HostCalls(const KernelCall& call) const;
+  void LaunchInGraph(const KernelCall& call, Buffers buffers, Capture& capture, CUstream stream);
 
   Device& device_;
   Group& group_;
@@ -46,6 +53,7 @@ class Team {
   std::mutex mutex_;
   std::optional<DeviceRoute> device_route_;
   std::optional<HostRoute> host_route_;
+  CUstream stream_ = nullptr;  // Of the latest run.
 };
 
 }  // namespace jax_ext

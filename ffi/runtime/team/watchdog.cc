@@ -19,10 +19,8 @@ Watchdog::Watchdog(Device& device, FaultMessage& message, std::function<void(CUs
       fault_message_(message),
       end_context_(std::move(end_context)),
       heartbeat_memory_(&device, Memory::kPinned, sizeof(Heartbeat), counters.workspace_bytes),
+      side_stream_(cuda::NewUrgentStream()),
       timeout_(Timeout()) {
-  // The driver lowers this to the highest there is, whose queue the stuck work does not block.
-  constexpr int kUrgent = -100;
-  cuda::Check(driver().create_stream, &side_stream_, CU_STREAM_NON_BLOCKING, kUrgent);
   heartbeat_ = new (heartbeat_memory_.data()) Heartbeat{};
   thread_ = std::jthread([this](std::stop_token stop) { Patrol(stop); });
 }

@@ -1,8 +1,10 @@
 """Chooses a collective's algorithm from the bytes that each would send over a rank's link."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from jax_ext import _native
+from jax_ext._base.numerics import ceil_div
 from jax_ext._ops.collectives.reference import Pattern
 from jax_ext._ops.collectives.tuning import Tuning
 
@@ -10,12 +12,13 @@ PACKET_BYTES = 16
 THREADS = 512
 # In packets: what a thread's registers hold, and what spreads a small message over blocks.
 _LOADS_PER_THREAD, _PUSHED_PER_THREAD, _PUSHED_PER_BLOCK = 16, 8, 256
+_ROW_MULTIPLE = 8  # A row of threads takes whole 128-byte lines.
 
 
 class Algorithm(NamedTuple):
     pushes: bool
     shares_result: bool  # An all-reduce in two steps: reduce-scatter, then all-gather.
-    packets: int  # In what one rank sends to one other.
+    piece: int  # The packets of a chunk that a block pushes at once.
     blocks: int
     threads: tuple[int, int]
     items: int  # The packets of a chunk that a thread takes at once.
@@ -25,50 +28,72 @@ class Algorithm(NamedTuple):
         return ("push" if self.pushes else "direct") + " in two shots" * self.shares_result
 
 
+def link_bytes(pattern: Pattern, ranks: int, packets: int) -> int:
+    """The least that a rank sends. `packets` counts its chunk, or an all-reduce's whole array."""
+    if pattern == Pattern.ALL_REDUCE:
+        packets = 2 * ceil_div(packets, ranks)
+    return (1 if pattern == Pattern.PERMUTE else ranks - 1) * packets * PACKET_BYTES
+
+
 def choose_algorithm(
     pattern: Pattern, ranks: int, packets: int, tuning: Tuning, most_blocks: int
 ) -> Algorithm:
-    """`packets` counts one rank's chunk, or for an all-reduce the whole array."""
+    """For one array. `packets` is as for `link_bytes`."""
     lanes = 1 if pattern == Pattern.PERMUTE else ranks
-    link_bytes = max(lanes - 1, 1) * packets * PACKET_BYTES
     most_blocks = min(most_blocks, tuning.max_blocks)
     shares_result = pattern == Pattern.ALL_REDUCE
-    if shares_result:
-        share = -(-packets // ranks)
-        one_shot_bytes, link_bytes = link_bytes, 2 * (ranks - 1) * share * PACKET_BYTES
-        if one_shot_bytes <= min(link_bytes + tuning.one_shot_bytes, tuning.push_bytes) and (
-            one_shot := _push(False, lanes, packets, most_blocks)
-        ):
-            return one_shot
-        packets = share
-    if link_bytes <= tuning.push_bytes and (
-        push := _push(shares_result, lanes, packets, most_blocks)
+    if _takes_one_shot(pattern, ranks, packets, tuning) and (
+        one_shot := _push(False, lanes, packets, most_blocks)
+    ):
+        return one_shot
+    chunk = ceil_div(packets, ranks) if shares_result else packets
+    if link_bytes(pattern, ranks, packets) <= tuning.push_bytes and (
+        push := _push(shares_result, lanes, chunk, most_blocks)
     ):
         return push
     loads = 1 if pattern == Pattern.ALL_GATHER else lanes
-    blocks = min(-(-packets // THREADS), most_blocks)
+    blocks = min(ceil_div(chunk, THREADS), most_blocks)
     return Algorithm(
-        False, shares_result, packets, blocks, (THREADS, 1), _LOADS_PER_THREAD // max(loads, 2)
+        False, shares_result, 0, blocks, (THREADS, 1), _LOADS_PER_THREAD // max(loads, 2)
     )
+
+
+def push_in_rounds(
+    pattern: Pattern, ranks: int, packets: Sequence[int], tuning: Tuning, most_blocks: int
+) -> Algorithm:
+    """For several arrays, however many times they fill the mailboxes."""
+    lanes = 1 if pattern == Pattern.PERMUTE else ranks
+    shares_result = pattern == Pattern.ALL_REDUCE
+    shares_result &= not _takes_one_shot(pattern, ranks, sum(packets), tuning)
+    chunks = [ceil_div(x, ranks) if shares_result else x for x in packets]
+    most_blocks = min(most_blocks, tuning.max_blocks, _native.MAILBOX_BLOCKS)
+    # A round costs its trips, however little it carries.
+    piece = min(
+        max(chunks), max(ceil_div(2 * sum(chunks), most_blocks), _PUSHED_PER_BLOCK // lanes)
+    )
+    while not (push := push_in_blocks(shares_result, lanes, piece, piece, _ROW_MULTIPLE)):
+        piece = ceil_div(piece, 2)
+    return push._replace(blocks=min(sum(ceil_div(x, piece) for x in chunks), most_blocks))
+
+
+def _takes_one_shot(pattern: Pattern, ranks: int, packets: int, tuning: Tuning) -> bool:
+    most = min(link_bytes(pattern, ranks, packets) + tuning.one_shot_bytes, tuning.push_bytes)
+    return pattern == Pattern.ALL_REDUCE and (ranks - 1) * packets * PACKET_BYTES <= most
 
 
 def _push(shares_result: bool, lanes: int, packets: int, most_blocks: int) -> Algorithm | None:
     blocks = min(
-        -(-packets * lanes // _PUSHED_PER_BLOCK), packets, most_blocks, _native.MAILBOX_BLOCKS
+        ceil_div(packets * lanes, _PUSHED_PER_BLOCK), packets, most_blocks, _native.MAILBOX_BLOCKS
     )
-    block_packets = -(-packets // blocks)
-    # A row of threads takes whole 128-byte lines.
-    return push_in_blocks(shares_result, lanes, packets, block_packets, 8)
+    return push_in_blocks(shares_result, lanes, packets, ceil_div(packets, blocks), _ROW_MULTIPLE)
 
 
 def push_in_blocks(
-    shares_result: bool, lanes: int, packets: int, block_packets: int, row_multiple: int
+    shares_result: bool, lanes: int, packets: int, piece: int, row_multiple: int
 ) -> Algorithm | None:
-    """None if the packets fit neither the mailboxes nor the threads' registers."""
-    row = min(-(-block_packets // row_multiple), THREADS // lanes // row_multiple) * row_multiple
-    items = -(-block_packets // row)
-    if items > _PUSHED_PER_THREAD or block_packets * (1 + shares_result) > _native.INBOX_PACKETS:
+    """None if a piece fits neither the mailboxes nor the threads' registers."""
+    row = min(ceil_div(piece, row_multiple), THREADS // lanes // row_multiple) * row_multiple
+    items = ceil_div(piece, row)
+    if items > _PUSHED_PER_THREAD or piece * (1 + shares_result) > _native.INBOX_PACKETS:
         return None
-    return Algorithm(
-        True, shares_result, packets, -(-packets // block_packets), (row, lanes), items
-    )
+    return Algorithm(True, shares_result, piece, ceil_div(packets, piece), (row, lanes), items)

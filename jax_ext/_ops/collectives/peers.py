@@ -1,6 +1,5 @@
 """The team of a fused operation, and the separate collectives that it can fall back on."""
 
-import dataclasses
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
@@ -46,7 +45,7 @@ def peers_along(
     """None if a `vmap` binds any of the axes."""
     check_whole(f"jax_ext.{name}", operands)
     team = team_along(name, operands, axis_name, groups)
-    return Peers(team, dataclasses.replace(current_tuning(), symmetric=False)) if team else None
+    return Peers(team, current_tuning().for_new_arrays()) if team else None
 
 
 def team_of(peers: Peers, **_: object) -> Team:

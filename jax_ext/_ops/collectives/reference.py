@@ -51,6 +51,9 @@ class CollectiveParams:
     tuning: Tuning
     operation: str = "sum"
     pairs: tuple[tuple[int, int], ...] = ()  # A permutation's sources and destinations.
+    # Lowering sets these, when it has seen the program around the call.
+    is_overlapped: bool = False
+    is_distant: bool = False  # The ranks are known not to reach each other's memory.
 
     def __repr__(self) -> str:
         return f"{self.name}({self.team}{f', {self.pairs}' if self.pairs else ''})"
@@ -80,13 +83,17 @@ def with_lax(x: jax.Array, collective: CollectiveParams) -> jax.Array:
     return y.astype(x.dtype)
 
 
+def mean_scale(count: int) -> float:
+    return 0.5 ** (count - 1).bit_length()
+
+
 def mean_with_lax(x: jax.Array, axis_name: Hashable, groups: Any) -> jax.Array:
     """Of floats. As in reduction.cuh, the terms are scaled so that their sum cannot overflow."""
     total = functools.partial(lax.psum, axis_name=axis_name, axis_index_groups=groups)
     names = axis_name if isinstance(axis_name, tuple | list) else [axis_name]
     count = math.prod(x.shape[name] for name in names if isinstance(name, int))
     count *= int(total(1, axis_name=tuple(name for name in names if not isinstance(name, int))))
-    scale = 0.5 ** (count - 1).bit_length()
+    scale = mean_scale(count)
     wide = x.astype(np.float32) if x.dtype.itemsize < 4 else x
     return (total(wide * scale) / (count * scale)).astype(x.dtype)
 

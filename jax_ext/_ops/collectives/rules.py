@@ -1,4 +1,7 @@
-"""The JAX primitive behind the built-in collectives, and its rules."""
+"""The JAX primitive behind the built-in collectives, and its rules.
+
+It has one operand until it is lowered, when calls are combined.
+"""
 
 import dataclasses
 from collections.abc import Sequence
@@ -14,7 +17,7 @@ from jax_ext._base.mesh_types import varying_over
 from jax_ext._dispatch.op import define_op
 from jax_ext._dispatch.primitives import Results
 from jax_ext._dispatch.route import Route
-from jax_ext._ops.collectives.launch import why_unsupported, with_kernel
+from jax_ext._ops.collectives.dividing import why_unsupported, with_kernels
 from jax_ext._ops.collectives.reference import CollectiveParams, Pattern, with_lax
 
 
@@ -31,18 +34,16 @@ def bind_collective(
     return collective_p.bind(x, collective=collective, invariant=invariant)[0]
 
 
-def _result_type(x: ShapedArray, *, collective: CollectiveParams, invariant: bool) -> list[Any]:
+def _result_type(x: ShapedArray, collective: CollectiveParams, invariant: bool) -> Any:
     pattern = collective.pattern
     spec = (None,) * pattern.gathers + tuple(x.sharding.spec.partitions)[pattern.scatters :]
-    return [
-        x.update(
-            shape=collective.result_shape(x.shape),
-            sharding=x.sharding.update(spec=x.sharding.spec.update(partitions=spec)),
-            manual_axis_type=x.mat.update(
-                varying=x.mat.varying - set(collective.team._axes if invariant else ())
-            ),
-        )
-    ]
+    return x.update(
+        shape=collective.result_shape(x.shape),
+        sharding=x.sharding.update(spec=x.sharding.spec.update(partitions=spec)),
+        manual_axis_type=x.mat.update(
+            varying=x.mat.varying - set(collective.team._axes if invariant else ())
+        ),
+    )
 
 
 def _for_derivatives(collective: CollectiveParams) -> CollectiveParams:
@@ -50,9 +51,7 @@ def _for_derivatives(collective: CollectiveParams) -> CollectiveParams:
         raise NotImplementedError(
             f"{collective.name} has no derivative, as in jax.lax; apply lax.stop_gradient first"
         )
-    # What the user said of the operand does not hold for its tangents.
-    tuning = dataclasses.replace(collective.tuning, symmetric=False)
-    return dataclasses.replace(collective, tuning=tuning)
+    return dataclasses.replace(collective, tuning=collective.tuning.for_new_arrays())
 
 
 def _jvp(
@@ -98,6 +97,10 @@ def _gives_zeros(x: jax.Array, collective: CollectiveParams) -> bool:
     return x.size == 0 or (collective.pattern == Pattern.PERMUTE and not collective.pairs)
 
 
+def has_work(x: Any, collective: CollectiveParams) -> bool:
+    return collective.team.size > 1 and not _gives_zeros(x, collective)
+
+
 def _without_peers(x: jax.Array, *, collective: CollectiveParams, invariant: bool) -> Results:
     shape = collective.result_shape(x.shape)
     return [jnp.zeros_like(x, shape=shape) if _gives_zeros(x, collective) else x.reshape(shape)]
@@ -105,13 +108,11 @@ def _without_peers(x: jax.Array, *, collective: CollectiveParams, invariant: boo
 
 collective_p = define_op(
     "jax_ext.collective",
-    result_types=_result_type,
-    reference=lambda x, collective, invariant: [with_lax(x, collective)],
-    launch=lambda x, collective, invariant: [with_kernel(x, collective)],
-    why_unsupported=lambda x, collective, invariant: why_unsupported(x, collective),
-    has_work=lambda x, collective, invariant: (
-        collective.team.size > 1 and not _gives_zeros(x, collective)
-    ),
+    result_types=lambda *arrays, **static: [_result_type(x, **static) for x in arrays],
+    reference=lambda *arrays, collective, invariant: [with_lax(x, collective) for x in arrays],
+    launch=lambda *arrays, collective, invariant: with_kernels(arrays, collective),
+    why_unsupported=lambda x, *_, collective, invariant: why_unsupported(x, collective),
+    has_work=lambda x, *_, collective, invariant: has_work(x, collective),
     without_work=_without_peers,
     jvp=_jvp,
     transpose=_transpose,

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 import jax
 import jax.numpy as jnp
 
-from jax_ext._base.devices import multiprocessor_count
+from jax_ext._base.devices import free_multiprocessors
 from jax_ext._compiler.headers import KERNELS
 from jax_ext._dispatch.primitives import Results
 from jax_ext._gemm import launch as gemm
@@ -35,9 +35,9 @@ def with_kernel(a: jax.Array, b: jax.Array, *rest: jax.Array, params: GemmParams
         padded, _ = run(grouped.operands(a, [b], groups), arrays, function=function, how=grouped)
     else:
         layout = matrices(len(rows), columns, a.shape[-1], params.transpose_b)
-        tiling = choose_tiling(layout.problem, multiprocessor_count())
+        tiling = choose_tiling(layout.problem, free_multiprocessors())
         run = function.in_kernel(KERNELS / "gemm/dense.cu", "jax_ext_gemm", _dense)
-        dense = Dense(layout, tiling, multiprocessor_count())
+        dense = Dense(layout, tiling, free_multiprocessors())
         padded = run(*map(gemm.with_aligned_rows, (rows, b)), arrays, function=function, how=dense)
     return [x[..., :columns].reshape(*a.shape[:-1], *x.shape[1:-1], columns) for x in padded]
 

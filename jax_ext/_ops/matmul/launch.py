@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from jax_ext._base.devices import multiprocessor_count
+from jax_ext._base.devices import free_multiprocessors
 from jax_ext._base.numerics import DType
 from jax_ext._compiler.headers import KERNELS
 from jax_ext._dispatch import explain_log
@@ -37,7 +37,7 @@ def with_kernel(
         params = params._replace(a=term + params.a, b=term + params.b)
     sides, multiprocessors = (
         sides_by_letter(a, b, params),
-        multiprocessors or multiprocessor_count(),
+        multiprocessors or free_multiprocessors(),
     )
     swaps, orders, layout = arrange(params[:3], tuple(sides.items()), multiprocessors)
     tiling = tiling or choose_tiling(layout.problem, multiprocessors)

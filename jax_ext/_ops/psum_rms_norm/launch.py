@@ -161,7 +161,7 @@ def _describe(
     terms = x if chosen.pushes else Shared(x)
     # What push.cu receives, and with two shots what it adds.
     portions = peers.team.size * (1 + chosen.shares_result)
-    shared_memory = portions * chosen.packets // chosen.blocks * PACKET_BYTES
+    shared_memory = portions * chosen.piece * PACKET_BYTES
     return Builtin(
         method=chosen.in_words,
         args=[peers.team, terms, residual, weight, *results, norm_problem(x.shape[0], width, eps)],

@@ -5,7 +5,7 @@ from typing import NamedTuple, Self
 
 import jax
 
-from jax_ext._base.devices import multiprocessor_count
+from jax_ext._base.devices import free_multiprocessors
 from jax_ext._base.numerics import DType, ceil_div
 from jax_ext._compiler.headers import KERNELS
 from jax_ext._gemm import dense, gathered
@@ -55,7 +55,7 @@ class Outer(NamedTuple):
         rows, m, n = sides
         problem = Problem(m, n, ceil_div(rows, listed), held * parts, transpose_a=True)
         among = whole_tilings(problem, *GATHERING_TILES * gathers)
-        tiling = tiling or choose_tiling(problem, multiprocessor_count(), among)
+        tiling = tiling or choose_tiling(problem, free_multiprocessors(), among)
         return cls(rows, problem, tiling, dtype, parts, transposes)
 
     @property
@@ -64,7 +64,7 @@ class Outer(NamedTuple):
 
     @property
     def table(self) -> TableRequest:
-        waves = self.tiling.waves(self.problem, multiprocessor_count())
+        waves = self.tiling.waves(self.problem, free_multiprocessors())
         long_rows = min(self.rows, int(_LONG_SHARE * waves * self.problem.k))
         tiles_across = self.tiling.tile_count(self.problem) // self.held
         return TableRequest(self.rows, self.held, tiles_across, long_rows=long_rows)
@@ -103,7 +103,7 @@ def _launch(a: Buffer | Rows[Buffer], b: Buffer, table: Buffer, *, how: Outer) -
         shape = (how.held * problem.n, gemm.aligned(problem.m, dtype))
     outs = [Buffer(shape, dtype) for _ in range(how.parts)]
     load_a, load_b = tiling.loads(problem)
-    raster_rows = tiling.raster_rows(problem, multiprocessor_count())
+    raster_rows = tiling.raster_rows(problem, free_multiprocessors())
     product = {
         "a": gathered.fields(a) if isinstance(a, Rows) else gemm.rows_map(a, load_a.box_rows),
         "b": gemm.rows_map(b, load_b.box_rows),
@@ -119,7 +119,7 @@ def _launch(a: Buffer | Rows[Buffer], b: Buffer, table: Buffer, *, how: Outer) -
     return gemm.launch(
         tiling,
         dense.reading(b.dtype, problem)._replace(gathers=isinstance(a, Rows)),
-        min(tiling.tile_count(problem), tiling.resident_clusters(multiprocessor_count())),
+        min(tiling.tile_count(problem), tiling.resident_clusters(free_multiprocessors())),
         [product, results],
         (outs, table),
         OUT=dtype,

@@ -18,21 +18,23 @@ struct Routes {
   __device__ int from(int lane, int rank) const { return PERMUTES ? sources[rank] : lane; }
 };
 
-// An all-reduce's array may end in a packet of only TAIL_BYTES. It moves two bytes at a time:
-// NVRTC 13.0 compiles "the low byte of a 16-bit float" as a conversion of its value.
-__device__ __forceinline__ Packet load_tail(const Packet* tail) {
+// An all-reduce's array may end in a packet of fewer bytes. It moves two at a time: NVRTC 13.0
+// compiles "the low byte of a 16-bit float" as a conversion of its value.
+__device__ __forceinline__ Packet load_tail(const Packet* tail, int bytes) {
   Packet packet{};
 #pragma unroll
-  for (int at = 0; at < TAIL_BYTES / 2; ++at) {
-    const unsigned long long part = reinterpret_cast<const uint16_t*>(tail)[at];
+  for (int at = 0; at < 7; ++at) {
+    const unsigned long long part =
+        2 * at < bytes ? reinterpret_cast<const uint16_t*>(tail)[at] : 0;
     (at < 4 ? packet.low : packet.high) |= part << at % 4 * 16;
   }
   return packet;
 }
 
-__device__ __forceinline__ void store_tail(Packet* tail, Packet packet) {
+__device__ __forceinline__ void store_tail(Packet* tail, int bytes, Packet packet) {
 #pragma unroll
-  for (int at = 0; at < TAIL_BYTES / 2; ++at) {
+  for (int at = 0; at < 7; ++at) {
+    if (2 * at >= bytes) break;
     reinterpret_cast<uint16_t*>(tail)[at] = (at < 4 ? packet.low : packet.high) >> at % 4 * 16;
   }
 }

@@ -15,7 +15,14 @@ namespace jax_ext::detail {
 
 constexpr unsigned long long kScramble = 0x9e3779b97f4a7c15;
 
-// One use a kernel.
+// The whole block calls this between two uses in one kernel. As a kernel's end would, it puts this
+// use's clearing, and the headers that it has seen, before the next one's stores.
+__device__ __forceinline__ void end_mailbox_use() {
+  __syncthreads();
+  asm volatile("fence.acq_rel.sys;" ::: "memory");
+}
+
+// One use.
 template <int kRanks>
 class Mailbox {
  public:

@@ -4,7 +4,6 @@
 
 #include "jax_ext/comm/exchange.cuh"
 #include "jax_ext/comm/mailbox.cuh"
-#include "jax_ext/comm/reduction.cuh"
 
 // What one block takes of every chunk: `count` packets, and no block more than `most`.
 struct Portion {
@@ -14,14 +13,15 @@ struct Portion {
 // Row y of the block's threads serves lane y, which keeps each thread's work short whatever the
 // number of ranks. `load(slot)` gives a packet of that lane's chunk, or zeros past the portion.
 // `meanwhile()` runs while they travel, and `store(lane, slot, packet)` takes the results.
-// Reductions need `arrived`, [RANKS][portion.most] in shared memory.
+// Reductions need `reduce(terms)`, and `arrived`: [RANKS][portion.most] in shared memory.
 //
 // The kernel may start before the one ahead of it has ended, which hides part of the launch. It
 // does not let the next one start early: XLA's kernels may load their operands before they wait for
 // it.
-template <typename Load, typename Meanwhile, typename Store>
+template <typename Load, typename Meanwhile, typename Reduce, typename Store>
 __device__ __forceinline__ void push(const BasicTeam& team, const Routes& routes, Portion portion,
-                                     Packet* arrived, Load load, Meanwhile meanwhile, Store store) {
+                                     Packet* arrived, Load load, Meanwhile meanwhile, Reduce reduce,
+                                     Store store) {
   using Mailbox = jax_ext::detail::Mailbox<RANKS>;
   const unsigned count = portion.count;
   const int lane = threadIdx.y, thread = lane * blockDim.x + threadIdx.x;

@@ -27,7 +27,8 @@ class Shared {
   __device__ __forceinline__ size_t offset(int rank) const { return layout_->offsets[rank]; }
 
   // The address for multimem instructions. It is null, on all ranks alike, if the hardware has
-  // none or the ranks' buffers are not at one offset in one window.
+  // none or the ranks' buffers are not at one offset in one window. With multimem=True in
+  // Python, either is an error before the kernel starts.
   __device__ __forceinline__ T* multimem() const {
     asm volatile("// jax_ext multimem");  // Lowering looks for this, and only then asks NCCL.
     return static_cast<T*>(read(layout_->multimem));

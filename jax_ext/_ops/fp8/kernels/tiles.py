@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple, Self
 
-from jax_ext._base.devices import multiprocessor_count
+from jax_ext._base.devices import free_multiprocessors
 from jax_ext._base.numerics import ceil_div
 from jax_ext._gemm import dense, search
 from jax_ext._gemm.config import PANEL, Problem, Tiling
@@ -25,16 +25,16 @@ def as_problem(rows: int, columns: int, steps: int, batches: int = 1) -> Problem
 def dense_tilings(problem: Problem, tiles: Sequence[tuple[int, int]] = TILES) -> list[Tiling]:
     return [
         x
-        for x in search.candidates(problem, multiprocessor_count())
+        for x in search.candidates(problem, free_multiprocessors())
         if x[:2] in tiles
         and x[2:4] in CLUSTERS
-        and not (x.stream_k and x.waves(problem, multiprocessor_count()) > _MOST_STREAM_K_WAVES)
+        and not (x.stream_k and x.waves(problem, free_multiprocessors()) > _MOST_STREAM_K_WAVES)
     ]
 
 
 def dense_tiles(problem: Problem, tiling: Tiling) -> dict[str, object]:
     """A kernel's `DenseTiles`. The last tile moves inwards by whole runs of one scale."""
-    fields = dense.tiles(problem, tiling, tiling.raster_rows(problem, multiprocessor_count()))
+    fields = dense.tiles(problem, tiling, tiling.raster_rows(problem, free_multiprocessors()))
     run = PANEL if tiling.n % BLOCK else BLOCK
     return fields | {"last_column": max(0, run * ceil_div(problem.n, run) - tiling.n)}
 
@@ -45,18 +45,18 @@ class DenseTiles(NamedTuple):
 
     @classmethod
     def choose(cls, problem: Problem, among: Iterable[Tiling]) -> Self:
-        return cls(problem, search.choose_tiling(problem, multiprocessor_count(), among))
+        return cls(problem, search.choose_tiling(problem, free_multiprocessors(), among))
 
     @property
     def clusters(self) -> int:
-        return self.tiling.clusters(self.problem, multiprocessor_count())
+        return self.tiling.clusters(self.problem, free_multiprocessors())
 
     @property
     def streams_weights(self) -> bool:
         return self.tiling.cluster_tiles(self.problem)[0] == 1
 
     def fields(self) -> dict[str, object]:
-        shared = dense.shared_tiles(*self, multiprocessor_count())
+        shared = dense.shared_tiles(*self, free_multiprocessors())
         return {"all": dense_tiles(*self), "shared": shared}
 
 
@@ -84,9 +84,9 @@ class StripTiles(NamedTuple):
                 way = Tiling(m, n, cluster_n=1 + (rows >= m and ceil_div(problem.n, n) % 2 == 0))
             count, height = likely_strips(rows, groups[0], m * way.cluster_m)
             ways[way] = problem._replace(m=height, batches=count), way
-        tiling = tiling or search.fastest(ways, multiprocessor_count())
+        tiling = tiling or search.fastest(ways, free_multiprocessors())
         across = tiling.cluster_tiles(problem)[1]
-        resident = tiling.resident_clusters(multiprocessor_count())
+        resident = tiling.resident_clusters(free_multiprocessors())
         strips = Strips(rows, *groups, tiling.m * tiling.cluster_m, granule, across, resident)
         return cls(problem, tiling, strips)
 

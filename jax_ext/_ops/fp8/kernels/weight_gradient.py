@@ -4,7 +4,7 @@ import dataclasses
 
 import jax
 
-from jax_ext._base.devices import multiprocessor_count
+from jax_ext._base.devices import free_multiprocessors
 from jax_ext._base.numerics import DType, ceil_div
 from jax_ext._compiler.headers import KERNELS
 from jax_ext._gemm import dense
@@ -72,7 +72,7 @@ def _launch(
     fields = tiles.fields()
     if tables:
         fields = {"all": dense_tiles(*tiles), "table": tables[0], "spans": span_count(tables[0])}
-    resident = tiling.resident_clusters(multiprocessor_count())
+    resident = tiling.resident_clusters(free_multiprocessors())
     launch = gemm.launch(
         tiling,
         gemm.Reading(E4M3, (True, True)),

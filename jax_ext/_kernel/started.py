@@ -1,0 +1,106 @@
+"""Splits lowered launches into a start on the side stream, and a later done."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import stablehlo
+from jax.interpreters import mlir
+
+from jax_ext import _native
+from jax_ext._kernel import lowering
+
+START_LAUNCH, START_COLLECTIVE, DONE = "jax_ext_start", "jax_ext_start_collective", "jax_ext_done"
+_STARTS = {
+    lowering.LAUNCH_TARGET: START_LAUNCH,
+    lowering.COLLECTIVE_TARGET: START_COLLECTIVE,
+    lowering.UNCAPTURED_TARGET: START_COLLECTIVE,
+}
+
+jax.ffi.register_ffi_target(START_LAUNCH, _native.START_LAUNCH, platform="CUDA")
+jax.ffi.register_ffi_target(START_COLLECTIVE, _native.START_COLLECTIVE, platform="CUDA")
+jax.ffi.register_ffi_target(DONE, _native.DONE, platform="CUDA")
+
+
+def target_of(op: Any) -> str | None:
+    return op.attributes["call_target_name"].value if op.name == "stablehlo.custom_call" else None
+
+
+class Started:
+    """Of the launches that `lower` adds to the current block, those that feed no other.
+
+    `buffers` are what they write. Those may pass through barriers, but through nothing else.
+    """
+
+    def __init__(self, lower: Callable[[], Sequence[Any]]) -> None:
+        mark = stablehlo.CreateTokenOp().operation
+        self._results = lower()
+        added = _after(mark)
+        mark.erase()
+        self._launches = _last_launches(added)
+        self.buffers = [x for launch in self._launches for x in launch.results]
+        self._later, waiting = [], set(self.buffers)
+        for op in added:
+            if not waiting.isdisjoint(op.operands):
+                self._later.append(op)
+                waiting.update(op.results)
+        for launch in self._launches:
+            launch.attributes["call_target_name"] = ir.StringAttr.get(
+                _STARTS[target_of(launch) or ""]
+            )
+
+    def finish(self) -> list[Any]:
+        """The results of `lower`, which may be used from here on."""
+        buffers, finished = iter(self.buffers), {}
+        for launch in self._launches:
+            done = _done(launch, [next(buffers) for _ in launch.results])
+            finished.update(zip(launch.results, done.results, strict=True))
+        for op in self._later:
+            for at, operand in enumerate(op.operands):
+                op.operands[at] = finished.get(operand, operand)
+            ir.InsertionPoint.current.insert(op.detach_from_parent())
+        return [finished.get(x, x) for x in self._results]
+
+
+def _after(mark: Any) -> list[Any]:
+    operations = [x.operation for x in mark.block.operations]
+    return operations[operations.index(mark) + 1 :]
+
+
+def _last_launches(added: Sequence[Any]) -> list[Any]:
+    # An operation with a body may use a launch's result where this does not look.
+    if any(op.regions and op.name in ("stablehlo.while", "stablehlo.case") for op in added):
+        return []
+    launches, feeding = [], set[Any]()
+    for op in reversed(added):
+        feeds, is_launch = not feeding.isdisjoint(op.results), target_of(op) in _STARTS
+        if is_launch and not feeds:
+            launches.append(op)
+        if is_launch or feeds:
+            feeding.update(op.operands)
+    return launches[::-1]
+
+
+def _done(launch: Any, buffers: Sequence[Any]) -> Any:
+    """It takes all that the launch reads and writes, so that XLA keeps those for it."""
+    aliases = launch.attributes["output_operand_aliases"]
+    overwritten = {stablehlo.OutputOperandAlias(x).operand_index for x in aliases}
+    read = [x for at, x in enumerate(launch.operands) if at not in overwritten]
+    operands = [*buffers, *read]
+
+    def row_major(values: Sequence[Any]) -> list[list[int]]:
+        return [[*reversed(range(x.type.rank))] for x in values]
+
+    return mlir.custom_call(
+        DONE,
+        result_types=[x.type for x in buffers],
+        operands=operands,
+        backend_config={"name": ir.StringAttr.get("a started call")},
+        # Or XLA could drop it, and give its buffers away while the launch runs.
+        has_side_effect=True,
+        api_version=4,
+        operand_output_aliases={at: at for at in range(len(buffers))},
+        operand_layouts=row_major(operands),
+        result_layouts=row_major(buffers),
+    )

@@ -1,0 +1,79 @@
+"""Rough times on an H100, by which collectives are placed. A wrong one costs only time."""
+
+import math
+from typing import Any
+
+from jax.core import ShapedArray
+from jax.extend.core import JaxprEqn, jaxprs_in_params
+
+from jax_ext._dispatch import flops
+from jax_ext._dispatch.sharding import batches as batched
+from jax_ext._ops.collectives.algorithm import link_bytes
+from jax_ext._ops.collectives.launch import packets_of
+from jax_ext._ops.collectives.rules import collective_p
+from jax_ext._ops.collectives.varying import vary_p
+
+# All for a microsecond. A block sends what one of NCCL's does over NVLink.
+_MULTIPLICATIONS, _MEMORY_BYTES, _BLOCK_BYTES = 350e6, 2.5e6, 22e3
+_NETWORK_SLOWDOWN = 8
+_KERNELS = (
+    "jax_ext_",
+    "ffi_call",
+    "pallas_call",
+    "mosaic",
+    "dot_product_attention",
+    "conv_",
+    "ragged_dot",
+)
+
+
+def microseconds(equation: JaxprEqn) -> float | None:
+    """None for a light equation, which XLA may fuse. 0 for one that nothing should run beside."""
+    primitive, params = equation.primitive, equation.params
+    types: list[Any] = [x.aval for x in equation.invars]
+    if primitive in (collective_p, vary_p):
+        return None
+    if primitive.name == "dot_general":
+        (contracted, _), _ = params["dimension_numbers"]
+        count = _size(equation.outvars[0].aval) * math.prod(types[0].shape[x] for x in contracted)
+        return max(count * types[0].dtype.itemsize / 2 / _MULTIPLICATIONS, _in_memory(equation))
+    if primitive.name.startswith(_KERNELS):
+        if team_blocks(equation):
+            return 0
+        count = 0
+        if primitive in flops.multiplications:
+            element = batched.elements(types, params["batches"])
+            count = flops.multiplications[primitive](*element, params=params["params"])
+            count *= math.prod(batch.size for batch in params["batches"])
+        return max(count / _MULTIPLICATIONS, _in_memory(equation))
+    inner = [microseconds(x) for jaxpr in jaxprs_in_params(params) for x in jaxpr.eqns]
+    if all(x is None for x in inner):
+        return None
+    # A `while` may go on for long after a collective beside it has ended.
+    repeats = {"scan": params.get("length"), "while": 0, "cond": 0.5}.get(primitive.name, 1)
+    return (repeats if isinstance(repeats, int | float) else 0) * sum(filter(None, inner))
+
+
+def block_microseconds(equation: JaxprEqn) -> float:
+    """What a collective would take with one block."""
+    collective = equation.params["collective"]
+    packets = sum(packets_of(x.aval, collective.pattern) for x in equation.invars)
+    sent = link_bytes(collective.pattern, collective.team.size, packets)
+    return sent * (_NETWORK_SLOWDOWN if collective.is_distant else 1) / _BLOCK_BYTES
+
+
+def team_blocks(equation: JaxprEqn) -> int:
+    """The multiprocessors that a fused operation or a user's kernel holds while it waits."""
+    if peers := equation.params.get("peers"):
+        return int(peers.blocks)
+    plan = equation.params.get("plan")
+    return math.prod(plan.grid) if plan and plan.team else 0
+
+
+def _size(aval: Any) -> int:
+    return aval.size if isinstance(aval, ShapedArray) and isinstance(aval.size, int) else 0
+
+
+def _in_memory(equation: JaxprEqn) -> float:
+    types: list[Any] = [x.aval for x in [*equation.invars, *equation.outvars]]
+    return sum(_size(x) and _size(x) * x.dtype.itemsize for x in types) / _MEMORY_BYTES

@@ -1,0 +1,126 @@
+"""A function's equations as one list, and what depends on what among them."""
+
+import functools
+import weakref
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from jax.extend.core import Jaxpr, JaxprEqn, Var
+
+from jax_ext._base import compat
+from jax_ext._ops.collectives.rules import collective_p
+from jax_ext._ops.overlap import costs
+
+STARTED = "jax_ext.start"  # The name of a scope.
+_CALLS = {
+    "jit": "jaxpr",
+    "closed_call": "call_jaxpr",
+    "custom_jvp_call": "call_jaxpr",
+    "custom_vjp_call": "call_jaxpr",
+}
+_has_movable = weakref.WeakKeyDictionary[Jaxpr, bool]()
+
+
+@dataclass(eq=False)
+class Step:
+    equation: JaxprEqn
+    microseconds: float | None  # As `costs` has it.
+    position: int  # The anchors before it, as the program was written.
+
+    @property
+    def is_anchor(self) -> bool:
+        """Anchors keep their order. Slot k is the time before the k-th."""
+        return self.microseconds is not None
+
+    @property
+    def inputs(self) -> list[Var]:
+        return [x for x in self.equation.invars if isinstance(x, Var)]
+
+    @property
+    def outputs(self) -> Sequence[Var]:
+        return self.equation.outvars
+
+    @functools.cached_property
+    def is_started(self) -> bool:
+        return _is_started_kernel(self.equation)
+
+    @functools.cached_property
+    def is_collective(self) -> bool:
+        return self.equation.primitive is collective_p and compat.is_plain(self.equation)
+
+
+def has_movable(jaxpr: Jaxpr) -> bool:
+    """Whether it has a collective or a started kernel, outside any loop or branch."""
+    if jaxpr not in _has_movable:
+        _has_movable[jaxpr] = any(
+            x.primitive is collective_p or _is_started_kernel(x) or _body(x) for x in jaxpr.eqns
+        )
+    return _has_movable[jaxpr]
+
+
+def flattened(jaxpr: Jaxpr) -> tuple[list[Step], list[Any]]:
+    """With the bodies of the calls that have something to move. Also its results."""
+    steps, names, anchors = [], dict[Var, Any](), 0
+    for equation in _inlined(jaxpr, names):
+        time = None if _is_started_kernel(equation) else costs.microseconds(equation)
+        steps.append(Step(equation, time or 0 if compat.has_effects(equation) else time, anchors))
+        anchors += steps[-1].is_anchor
+    return steps, _renamed(jaxpr.outvars, names)
+
+
+def _is_started(equation: JaxprEqn) -> bool:
+    return any(scope.name == STARTED for scope in equation.source_info.name_stack.stack)
+
+
+def _is_started_kernel(equation: JaxprEqn) -> bool:
+    is_ours = equation.primitive.name.startswith("jax_ext_")
+    return is_ours and _is_started(equation) and compat.is_plain(equation)
+
+
+def _body(equation: JaxprEqn) -> Jaxpr | None:
+    """Of a call that is worth inlining, and that means nothing but its body."""
+    if equation.primitive.name not in _CALLS or not compat.is_plain(equation):
+        return None
+    body = equation.params[_CALLS[equation.primitive.name]]
+    return body if not body.constvars and (_is_started(equation) or has_movable(body)) else None
+
+
+def _renamed(atoms: Sequence[Any], names: dict[Var, Any]) -> list[Any]:
+    return [names.get(x, x) if isinstance(x, Var) else x for x in atoms]
+
+
+def _inlined(jaxpr: Jaxpr, names: dict[Var, Any], caller: Any = None) -> Iterator[JaxprEqn]:
+    """One body may be inlined twice, so each result gets a new variable."""
+    for equation in jaxpr.eqns:
+        inputs, source = _renamed(equation.invars, names), equation.source_info
+        if caller:
+            source = source.replace(name_stack=caller.name_stack + source.name_stack)
+        outputs: list[Any] = [Var(x.aval) for x in equation.outvars]
+        own = equation.replace(invars=inputs, outvars=outputs, source_info=source)
+        if body := _body(own):
+            inner = dict(zip(body.invars, inputs, strict=True))
+            yield from _inlined(body, inner, source)
+            outputs = _renamed(body.outvars, inner)
+        else:
+            yield own
+        names.update(zip(equation.outvars, outputs, strict=True))
+
+
+class Slots:
+    """For each step, the first slot that has its operands, and the last before it is needed."""
+
+    def __init__(self, steps: Sequence[Step], anchors: Sequence[Step] | None = None) -> None:
+        self.anchors = [x for x in steps if x.is_anchor] if anchors is None else anchors
+        self.of_anchor = {step: slot for slot, step in enumerate(self.anchors)}
+        self.end = len(self.anchors)
+        self.ready, self.needed = dict[Step, int](), dict[Step, int]()
+        made, used = dict[Var, int](), dict[Var, int]()
+        for step in steps:
+            self.ready[step] = max((made.get(x, 0) for x in step.inputs), default=0)
+            after = self.of_anchor[step] + 1 if step.is_anchor else self.ready[step]
+            made.update(dict.fromkeys(step.outputs, after))
+        for step in reversed(steps):
+            self.needed[step] = min((used.get(x, self.end) for x in step.outputs), default=self.end)
+            before = self.of_anchor.get(step, self.needed[step])
+            used.update({x: min(used.get(x, before), before) for x in step.inputs})
