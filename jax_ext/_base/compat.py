@@ -110,7 +110,8 @@ def is_plain(equation: Any) -> bool:
     shardings = [*params.get("in_shardings", ()), *params.get("out_shardings", ())]
     layouts = [*params.get("in_layouts", ()), *params.get("out_layouts", ())]
     is_free = all(isinstance(x, UnspecifiedValue) for x in shardings) and not any(layouts)
-    return is_free and not (has_effects(equation) or context.compute_type or context.xla_metadata)
+    is_placed = getattr(context, "compute_type", None)  # JAX 0.12 marks only the call around it.
+    return is_free and not (has_effects(equation) or is_placed or context.xla_metadata)
 
 
 def before_compiling(prepare: Callable[[Any, Mapping[str, object]], Any]) -> None:

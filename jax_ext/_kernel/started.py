@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import mlir
@@ -89,18 +90,25 @@ def _done(launch: Any, buffers: Sequence[Any]) -> Any:
     read = [x for at, x in enumerate(launch.operands) if at not in overwritten]
     operands = [*buffers, *read]
 
-    def row_major(values: Sequence[Any]) -> list[list[int]]:
-        return [[*reversed(range(x.type.rank))] for x in values]
+    def row_major(values: Sequence[Any]) -> Any:
+        orders = (np.arange(x.type.rank)[::-1].copy() for x in values)
+        return ir.ArrayAttr.get(
+            [ir.DenseIntElementsAttr.get(x, type=ir.IndexType.get()) for x in orders]
+        )
 
-    return mlir.custom_call(
+    in_place = [
+        stablehlo.OutputOperandAlias.get([at] if len(buffers) > 1 else [], at, [])
+        for at in range(len(buffers))
+    ]
+    return stablehlo.CustomCallOp(
+        [x.type for x in buffers],
+        operands,
         DONE,
-        result_types=[x.type for x in buffers],
-        operands=operands,
-        backend_config={"name": ir.StringAttr.get("a started call")},
         # Or XLA could drop it, and give its buffers away while the launch runs.
         has_side_effect=True,
-        api_version=4,
-        operand_output_aliases={at: at for at in range(len(buffers))},
+        backend_config=mlir.ir_attribute({"name": "started"}),
+        api_version=mlir.ir_attribute(np.int32(4)),
         operand_layouts=row_major(operands),
         result_layouts=row_major(buffers),
+        output_operand_aliases=ir.ArrayAttr.get(in_place),
     )

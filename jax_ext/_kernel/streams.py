@@ -56,7 +56,8 @@ def queue_behind_xla(module: Any, calls: Sequence[Any]) -> bool:
     crowding = [call for call in calls if _needs_whole_gpu(call) and not _is_aside(call)]
     functions = ir.SymbolTable(module.operation)
     for call in crowding:
-        operands, results = [*call.operands], [*call.results]
+        # Without its scratch: with several results, XLA waits for the stream once for each.
+        operands, results = [*call.operands], [x for x in call.results if any(x.uses)]
         types = [x.type for x in operands], [x.type for x in results]
         with call.location:
             function = func.FuncOp(

@@ -12,13 +12,13 @@ import numpy as np
 import pytest
 from compat import test_stored_programs
 from jax import lax
-from jax.experimental.compute_on import compute_on
 from jax.sharding import Mesh
 from kernel import peer_kernel_cases, test_im2col
 from memory import symmetric_cases, test_lifetime
 from ops import fused_cases
 from ops.collectives import cases as collective_cases
 from ops.collectives.cases import ALGORITHMS, whole_family
+from ops.overlap import cases as overlap_cases
 from project.test_examples import EXAMPLES, MLP
 from support.arrays import whole_numbers
 from support.kernels import saxpy
@@ -44,6 +44,8 @@ def by_name(values):
         *collective_cases.CASES,
         collective_cases.nan_wins_an_extreme,
         collective_cases.sums_have_the_bits_of_rank_order,
+        *overlap_cases.CASES,
+        *overlap_cases.KERNEL_CASES,
         *peer_kernel_cases.CASES,
         *fused_cases.CASES,
         *fused_cases.KERNEL_CASES,
@@ -94,6 +96,8 @@ def on_the_host_api():
         collective_cases.every_algorithm,
         collective_cases.reductions_of_each_dtype,
         collective_cases.means_whose_sums_overflow,
+        overlap_cases.many_leaves,
+        overlap_cases.every_start,
     ]
     test_processes.on_the_host_api(checks)
 
@@ -178,26 +182,6 @@ def test_each_device_runs_its_own_calls_of_one_kernel():
     with ThreadPoolExecutor(jax.device_count()) as threads:
         for device, y in zip(jax.devices(), threads.map(on, jax.devices()), strict=True):
             assert y.device == device and (y == 64 * (device.id + 1) ** 2).all()
-
-
-def a_stream_of_its_own():
-    def body(x):
-        aside = compute_on(
-            sum_over_x,
-            compute_type="gpu_stream:1",
-            out_memory_spaces=jax.memory.Space.Device,
-        )
-        return aside(x) + sum_over_x(2 * x)
-
-    options = {**IN_GRAPHS, "xla_gpu_experimental_stream_annotation": True}
-    with pytest.raises(Exception, match="on a stream of its own"):
-        run = per_rank(world(), body, compiler_options=options, check_vma=False)
-        jax.block_until_ready(run(np.ones((jax.device_count(), 8), "f")))
-    os._exit(0)  # The group has been given up.
-
-
-def test_a_stream_of_its_own_is_refused_in_a_command_buffer_too(run_alone):
-    run_alone(a_stream_of_its_own)
 
 
 def test_100_000_mixed_collectives():

@@ -12,6 +12,7 @@ import pytest
 from jax.sharding import Mesh
 from kernel import peer_kernel_cases
 from ops.collectives import cases
+from ops.overlap import cases as overlap_cases
 from ring_shift import ring_shift
 from support.arrays import whole_numbers
 from support.mesh import (
@@ -48,6 +49,10 @@ def all_cases():
     on_the_device_api([*cases.CASES, *peer_kernel_cases.CASES])
 
 
+def overlapped_cases():
+    on_the_device_api([*overlap_cases.CASES, *overlap_cases.KERNEL_CASES])
+
+
 def main_cases():
     checks = [cases.every_algorithm, cases.large_messages, cases.halves_are_summed_in_float32]
     on_the_device_api([*checks, peer_kernel_cases.several_in_outs_in_any_position])
@@ -55,7 +60,8 @@ def main_cases():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("ranks", "body"), [(2, all_cases), (3, main_cases), (4, all_cases), (8, main_cases)]
+    ("ranks", "body"),
+    [(2, all_cases), (3, main_cases), (4, all_cases), (8, main_cases), (3, overlapped_cases)],
 )
 def test_gpu_processes(run_ranks, ranks, body):
     assert all("sums_have_the_bits" in log for log in run_ranks(body, ranks))
@@ -94,6 +100,8 @@ def separate_hosts():
         cases.means_whose_sums_overflow,
         cases.nan_wins_an_extreme,
         sums_longer_than_the_staging_buffer,
+        overlap_cases.many_leaves,
+        overlap_cases.every_start,
     ]
     on_the_host_api(checks)
     assert not _native.counters()["captured_calls"]

@@ -15,7 +15,14 @@ from support.programs import eventually, run_python
 
 import jax_ext
 from distributed.fused_recordings import fused_recordings
-from distributed.thread_stress import SLOT_BYTES, Workload, helpers, make_call, stress
+from distributed.thread_stress import (
+    SLOT_BYTES,
+    Workload,
+    helpers,
+    make_call,
+    stress,
+    stress_channels,
+)
 from jax_ext import _native
 from jax_ext._testing import threads
 from jax_ext._testing.check import AXIS
@@ -35,6 +42,11 @@ def run_threads(body, *arguments, **settings):
 @pytest.mark.parametrize("ranks", [2, 3, 4, 8])
 def test_stress(ranks):
     assert f"100000 calls on {ranks} ranks were right" in run_threads(stress, ranks).stdout
+
+
+@pytest.mark.gpu
+def test_stress_of_channels():
+    assert "100000 calls on 3 ranks were right" in run_threads(stress_channels, 3).stdout
 
 
 SET_COUNTERS = """

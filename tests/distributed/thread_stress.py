@@ -18,7 +18,7 @@ from jax_ext._testing.threads import BLOCKS, cuda
 
 ELEMENTS = ["uint32", "float32", "bfloat16"]
 PROGRAMS, STEPS, PLACES = 20, 50, 2
-SLOT_BYTES, STEP_BYTES = 8 << 20, 32
+SLOT_BYTES, CHANNEL_SLOT_BYTES, STEP_BYTES = 8 << 20, 1 << 20, 32
 
 
 class Call(NamedTuple):
@@ -76,6 +76,20 @@ class Workload:
         self.used += len(calls)
         return self.rank.program(steps)
 
+    def on_both_channels(self, calls, started, seed, base):
+        """Two programs. The second checks the calls that the first has started and awaited."""
+        first, second = self.rank.program([]), self.rank.program([])
+        for at, (call, is_started) in enumerate(zip(calls, started, strict=True)):
+            x, y = (base + CHANNEL_SLOT_BYTES * (2 * at + side) for side in (0, 1))
+            (fill, check), description, buffers = self._computed(call, seed + at, x, y)
+            step, self.used = self.steps + STEP_BYTES * self.used, self.used + 1
+            self.rank.write(step, np.frombuffer(description, np.uint8))
+            around = [step, self.progress, x, buffers[-1], buffers[-1]]
+            first.append(fill, around)
+            first.append(call.attributes, buffers, is_started=is_started)
+            (second if is_started else first).append(check, around)
+        return first, second
+
     def _computed(self, call, seed, x, y):
         step = [call.pattern, call.element, self.rank.index, self.rank.size, call.count, seed]
         return self.helpers[:2], np.int32(step).tobytes(), [x, x if call.pattern == 0 else y]
@@ -106,6 +120,34 @@ def mixed_calls(ranks):
     return [
         make_call(ranks, *call, settings) for call in reductions + moves for settings in ALGORITHMS
     ]
+
+
+def stress_channels(ranks, total=100_000):
+    """Half the calls run on the side stream, and the fills dawdle at random."""
+    calls, kernels, script = mixed_calls(ranks), helpers(ranks), random.Random(ranks)
+    scripts = [
+        (script.choices(calls, k=STEPS), script.choices([False, True], k=STEPS), 1000 * at)
+        for at in range(PROGRAMS)
+    ]
+
+    def body(rank):
+        whims, work = random.Random(rank.index), Workload(rank, kernels)
+        base = rank.allocate(2 * STEPS * CHANNEL_SLOT_BYTES)
+        programs = [x for script in scripts for x in work.on_both_channels(*script, base)]
+        rank.settle()
+        for program in programs:
+            program.initialize(rank.stream)
+        rank.settle()
+        for number in range(total // (PROGRAMS * STEPS)):
+            work.begin_round(number)
+            for program in programs:
+                time.sleep(0.002 * (whims.random() < 0.01))
+                rank.run(program)
+        work.assert_right(total)
+
+    threads.run(ranks, body)
+    assert _native.counters()["calls_aside"] > ranks * total // 3
+    print(f"{total} calls on {ranks} ranks were right")
 
 
 def stress(ranks, total=100_000):

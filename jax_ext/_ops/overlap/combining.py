@@ -83,8 +83,8 @@ def _buckets(steps: Sequence[Step], slots: Slots) -> Iterator[list[Step]]:
     for alike in kinds.values():
         bucket, total = list[Step](), 0
         for step in sorted(alike, key=span):
-            result: Any = step.outputs[0].aval
-            size = result.size * result.dtype.itemsize
+            types: list[Any] = [step.equation.invars[0].aval, step.outputs[0].aval]
+            size = max(x.size * x.dtype.itemsize for x in types)
             if bucket and span(step) != span(bucket[-1]) and total + size > _BUCKET_BYTES:
                 yield bucket
                 bucket, total = [], 0

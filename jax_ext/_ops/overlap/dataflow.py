@@ -6,19 +6,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from jax.extend.core import Jaxpr, JaxprEqn, Var
+from jax.extend.core import Jaxpr, JaxprEqn, Var, jaxprs_in_params
 
 from jax_ext._base import compat
 from jax_ext._ops.collectives.rules import collective_p
 from jax_ext._ops.overlap import costs
 
 STARTED = "jax_ext.start"  # The name of a scope.
-_CALLS = {
-    "jit": "jaxpr",
-    "closed_call": "call_jaxpr",
-    "custom_jvp_call": "call_jaxpr",
-    "custom_vjp_call": "call_jaxpr",
-}
+_CALLS = ("jit", "closed_call", "eval_jaxpr", "custom_jvp_call", "custom_vjp_call")
 _has_movable = weakref.WeakKeyDictionary[Jaxpr, bool]()
 
 
@@ -82,7 +77,7 @@ def _body(equation: JaxprEqn) -> Jaxpr | None:
     """Of a call that is worth inlining, and that means nothing but its body."""
     if equation.primitive.name not in _CALLS or not compat.is_plain(equation):
         return None
-    body = equation.params[_CALLS[equation.primitive.name]]
+    (body,) = jaxprs_in_params(equation.params)
     return body if not body.constvars and (_is_started(equation) or has_movable(body)) else None
 
 

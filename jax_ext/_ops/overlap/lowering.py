@@ -108,9 +108,11 @@ class _Emitter:
         self._values.update(zip(step.outputs, results, strict=True))
         return results
 
-    def _pin(self, replaced: Sequence[Var], awaited: Sequence[Var] = ()) -> None:
+    def _pin(self, replaced: Sequence[Var] = ()) -> None:
         """XLA orders by data alone. So these and the running calls' buffers pass one barrier."""
         replaced = [*dict.fromkeys(replaced)]
+        # Only once: a call may overwrite it, and XLA would keep a copy for a later barrier.
+        awaited, self._latest = [x for x in self._latest if x not in replaced], []
         running = [x for started in self._running.values() for x in started.buffers]
         if given := [*running, *(self._values[x] for x in [*replaced, *awaited])]:
             passed = iter(stablehlo.OptimizationBarrierOp(given).results)
@@ -120,19 +122,19 @@ class _Emitter:
 
     def _start(self, step: Step) -> None:
         before = {x: self._values[x] for x in step.inputs}
-        self._pin(step.inputs, self._latest)
+        self._pin(step.inputs)
         self._running[step] = Started(functools.partial(self._lower, step))
         self._values.update(before)  # Their other users need not wait.
 
     def _finish(self, step: Step) -> None:
-        self._pin([], self._latest)
+        self._pin()
         self._values.update(zip(step.outputs, self._running.pop(step).finish(), strict=True))
         self._ended += step.outputs
 
     def _anchor(self, step: Step) -> None:
         if self._running or self._ended:
             operand = sorted(_arrays(step.inputs), key=self._hints.__contains__)[:1]
-            self._pin([*operand, *self._ended], self._latest)
+            self._pin([*operand, *self._ended])
         self._lower(step, self._schedule.reserved[step])
         self._latest, self._ended = _arrays(step.outputs)[:1], []
 

@@ -8,8 +8,9 @@ from support.mesh import sum_over_x
 
 import jax_ext
 from jax_ext import _native, collective_tuning
+from jax_ext._cli import tune
 from jax_ext._kernel import lowering
-from jax_ext._ops.collectives.algorithm import THREADS, choose_algorithm
+from jax_ext._ops.collectives.algorithm import THREADS, choose_algorithm, push_in_rounds
 from jax_ext._ops.collectives.reference import Pattern
 from jax_ext._ops.collectives.tuning import Tuning, current_tuning
 from ops.collectives.cases import by_each_algorithm, whole_family
@@ -41,22 +42,28 @@ def test_thresholds_follow_the_bytes_on_a_link(pattern, ranks, size, settings, w
     assert algorithm(pattern, ranks, size, **settings) == want
 
 
+def assert_fits(push, ranks):
+    row, lanes = push.threads
+    assert ranks <= row * lanes <= THREADS and push.piece <= push.items * row
+    assert push.blocks <= _native.MAILBOX_BLOCKS
+    assert push.piece * (1 + push.shares_result) <= _native.INBOX_PACKETS
+
+
 def test_every_schedule_covers_its_packets_and_fits():
     random = np.random.default_rng(0)
     for _ in range(5000):
         pattern, ranks = Pattern(random.integers(5)), int(random.integers(2, 9))
         packets, push, one_shot, blocks = (int(2 ** random.uniform(0, n)) for n in (20, 26, 26, 9))
         chosen = choose_algorithm(pattern, ranks, packets, Tuning(push, one_shot, blocks), 132)
-        assert chosen.packets * (ranks if chosen.shares_result else 1) >= packets
         assert 1 <= chosen.blocks <= min(blocks, 132)
         if chosen.pushes:
-            row, lanes = chosen.threads
-            assert ranks <= row * lanes <= THREADS
-            each = -(-chosen.packets // chosen.blocks)
-            assert each <= chosen.items * row
-            assert each * (chosen.blocks - 1) < chosen.packets
-            assert chosen.blocks <= _native.MAILBOX_BLOCKS
-            assert each * (1 + chosen.shares_result) <= _native.INBOX_PACKETS
+            chunk = -(-packets // ranks) if chosen.shares_result else packets
+            assert chosen.piece * (chosen.blocks - 1) < chunk <= chosen.piece * chosen.blocks
+            assert_fits(chosen, ranks)
+        several = [int(2 ** random.uniform(0, 16)) for _ in range(random.integers(2, 40))]
+        chosen = push_in_rounds(pattern, ranks, several, Tuning(push, one_shot, blocks), 132)
+        assert 1 <= chosen.blocks <= blocks
+        assert_fits(chosen, ranks)
 
 
 def test_settings_nest_and_retrace():
@@ -75,11 +82,44 @@ def test_settings_nest_and_retrace():
         ({"max_multiprocessors": 0}, ValueError),
         ({"push_bytes": -1}, ValueError),
         ({"push_bytes": 1.5}, TypeError),
+        ({"rank_order": 1}, TypeError),
     ],
 )
 def test_bad_settings(settings, error):
     with pytest.raises(error, match=next(iter(settings))), collective_tuning(**settings):
         pass
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_file_gives_the_settings_that_are_not_named(tmp_path, encoding):
+    path = tmp_path / "my tuning.json"
+    path.write_text('{\r\n"push_bytes": 7,\r\n"max_blocks": 3}\r\n', encoding)
+    with collective_tuning(str(path), max_blocks=5):
+        assert current_tuning() == Tuning(push_bytes=7, max_blocks=5)
+
+
+@pytest.mark.parametrize(
+    "text", ["", "[]", '{"blocks": 1}', '{"max_blocks": 0}', '{"push_bytes": "1"}']
+)
+def test_a_bad_file_is_named(tmp_path, text):
+    (path := tmp_path / "bad.json").write_text(text)
+    with pytest.raises(ValueError, match=r"bad\.json' holds no tuning"), collective_tuning(path):
+        pass
+
+
+def test_tuned_thresholds_choose_the_fastest_routes():
+    times = {
+        8 * KIB: {"one shot": 2, "two shots": 3, "direct": 6},
+        64 * KIB: {"one shot": 3, "two shots": 4, "direct": 6},
+        256 * KIB: {"one shot": 7, "two shots": 5, "direct": 6},
+        1024 * KIB: {"two shots": 9, "direct": 8, "switch": 20},
+        8192 * KIB: {"direct": 50, "switch": 45},
+    }
+    found = tune.thresholds(times, 4)
+    assert found["switch_bytes"] == 8192 * KIB
+    chosen = [algorithm(Pattern.ALL_REDUCE, 4, size, **found) for size in times]
+    assert chosen == ["one shot", "one shot", "two shots", "direct", "direct"]
+    assert tune.thresholds({KIB: {"direct": 1}}, 4)["switch_bytes"] == tune.NEVER
 
 
 @pytest.fixture
@@ -99,6 +139,18 @@ def test_kernels_keep_to_registers_and_wide_accesses(machine_codes, ranks, count
     codes = machine_codes(lambda x: whole_family(jax_ext, x), ranks, (ranks, count), "bfloat16")
     assert len(codes) == 5
     assert all("STG.E.128" in code and not spills(code) for code in codes)
+
+
+@pytest.mark.parametrize("count", [5, 1 << 20])
+def test_kernels_of_several_arrays_keep_to_registers(machine_codes, count):
+    def body(x):
+        tree = [x, x.astype("float32"), x.astype("int32")]
+        future = jax_ext.all_gather_start(tree, "x")
+        return jax_ext.psum(tree, "x"), jax_ext.all_to_all(tree, "x", 0, 0), x @ x.T, future
+
+    codes = machine_codes(body, 8, (8, count), "bfloat16")
+    assert len(codes) == 3 and not any(map(spills, codes))
+    assert any("UBLKCP" in code for code in codes) == (count > 5)
 
 
 def test_a_tail_is_stored_as_bits(machine_codes):
