@@ -1,5 +1,6 @@
 // Starting and stopping the production runtime, on a fake GPU.
 #include <algorithm>
+#include <barrier>
 #include <random>
 
 #include "ffi/testing/fake_programs.h"
@@ -104,6 +105,7 @@ INSTANTIATE_TEST_SUITE_P(TakesDeviceComm, Graph, testing::Bool());
 // not.
 TEST_P(Graph, OutlivesAPeersRuntime) {
   const bool takes_device_comm = GetParam();
+  std::barrier has_stopped(kRanks);
   OnCommunicators([&](Runtime::Source& process, ncclComm_t comm, int rank) {
     auto program = Compile(process.Acquire(), comm, takes_device_comm);
     RunStages(*program, true);
@@ -111,6 +113,7 @@ TEST_P(Graph, OutlivesAPeersRuntime) {
       program.reset();
       program = Compile(process.Acquire(), comm, takes_device_comm);
     }
+    has_stopped.arrive_and_wait();
     if (takes_device_comm) {
       EXPECT_TRUE(FailsWith("jax.clear_caches() in all", [&] { RunStages(*program); }));
       program = Compile(process.Acquire(), comm, true);

@@ -127,10 +127,47 @@ def result_is_a_scan_carry(mesh):
     assert_shards(run(x), np.roll(x, 5, 0))
 
 
+IN_THE_SWITCH = """
+#include <jax_ext/collective.cuh>
+using namespace jax_ext;
+
+__global__ void sum_in_the_switch(const __grid_constant__ Team team, Shared<T> x) {
+  T* mine = x.multimem() + (team.rank * blockDim.x + threadIdx.x) * Vector<T>::kSize;
+  team.sync_relaxed();
+  multimem_store(mine, multimem_load_sum(mine));
+  fence_multimem();
+  team.sync();
+}
+"""
+
+
+@jax_ext.kernel(IN_THE_SWITCH)
+def sum_in_the_switch(x):
+    team = Team("x")
+    return Launch(
+        args=[team, Shared(x, multimem=True)],
+        outputs=x,
+        grid=1,
+        block=x.nbytes // 16 // team.size,
+        constants={"T": x.dtype},
+    )
+
+
+def multimem_adds_or_is_refused(mesh):
+    x = whole_numbers(0, (mesh.size, 128 * mesh.size), np.float32)
+    try:
+        got = jax.block_until_ready(per_rank(mesh, sum_in_the_switch)(x))
+    except jax.errors.JaxRuntimeError as error:
+        assert "Shared with multimem=True, but this group has no multimem" in str(error)
+    else:
+        assert_shards(got, x.sum(0))
+
+
 CASES = [
     several_in_outs_in_any_position,
     buffers_that_lie_side_by_side,
     tensor_maps_of_peers,
     metadata_follows_the_mesh,
     result_is_a_scan_carry,
+    multimem_adds_or_is_refused,
 ]

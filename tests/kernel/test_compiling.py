@@ -120,7 +120,7 @@ def test_collectives_stay_out_of_concurrent_command_buffers(
 
 def test_compiler_options_reach_the_preparation(monkeypatch):
     seen = []
-    monkeypatch.setattr(lowering, "COLLECTIVE_TARGET", "stablehlo")
+    monkeypatch.setattr(compiling, "_TEAM_TARGETS", ["stablehlo"])
     monkeypatch.setattr(compiling, "_may_reorder", seen.append)
     x = jax.device_put(X, jax.NamedSharding(Mesh(jax.devices("cpu"), "x"), P("x")))
     jax.jit(lambda x: x + 17).lower(x).compile({MODE: "CONCURRENT"})

@@ -9,13 +9,14 @@ import pytest
 from jax import P
 from jax.sharding import Mesh
 from ring_shift import ring_shift
-from support.kernels import lower_for_gpu
+from support.kernels import disassemble, lower_for_gpu
 from support.programs import run_python
 
 import jax_ext
 from jax_ext import Buffer, Launch, Shared, Team, TensorMap
 from jax_ext._base import compat
 from jax_ext._dispatch import topology
+from jax_ext._kernel import lowering
 from kernel import peer_kernel_cases as cases
 
 X = np.ones((4, 64), np.float32)
@@ -47,6 +48,18 @@ def test_every_shared_buffer_is_in_collective_memory():
         places = ",".join(f"{at}:{space}" for at in range(count))
         assert f'{side}_memory_spaces = "{{{places}}}"' in text
     assert re.search(r"nccl_version = 2\d{4} ", text)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+def test_a_need_for_multimem_is_stored(plans, dtype):
+    text = lower_for_gpu(over_x(cases.sum_in_the_switch), jax.ShapeDtypeStruct((4, 1024), dtype))
+    assert "needs_multimem" in text and "multimem = 1" in text
+    assert "LDGMC" in disassemble(lowering.build(plans[0]).cubin)
+
+
+def test_a_tensor_map_has_no_multimem():
+    with pytest.raises(TypeError, match="pass its Buffer"):
+        Shared(TensorMap(Buffer((8, 8), "float32"), (8, 8)), multimem=True)
 
 
 def test_vmap_that_names_an_idle_mesh_axis():

@@ -121,10 +121,17 @@ def weights_are_prefetched(mesh):
 def random_program(seed, ops, x):
     """Products, collectives, calls, loops and branches, which use each other's results."""
     script, values, size = random.Random(seed), [x], lax.axis_size("x")
+
+    def scatter(a):
+        if ops is jax_ext:
+            return ops.psum_scatter(a, "x", tiled=True)
+        # lax.psum_scatter's own rule for vmap loses track of the axis.
+        return ops.psum(a, "x").reshape(size, -1, len(a))[lax.axis_index("x")]
+
     moves = [
         lambda a: ops.psum(a, "x") % 3 + 0 * a,
         lambda a: ops.all_gather(a[: len(a) // size], "x", tiled=True),
-        lambda a: jnp.tile(ops.psum_scatter(a, "x", tiled=True) % 3, (size, 1)),
+        lambda a: jnp.tile(scatter(a) % 3, (size, 1)),
         lambda a: ops.all_to_all(a, "x", 0, 0, tiled=True),
         lambda a: ops.ppermute(a, "x", ring(size)),
     ]
