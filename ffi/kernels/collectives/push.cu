@@ -25,7 +25,7 @@ struct Leaves {
   unsigned pieces, piece_packets;
 };
 
-extern "C" __global__ void __launch_bounds__(THREADS)
+extern "C" __global__ void __launch_bounds__(THREADS, 2)
     KERNEL(const __grid_constant__ BasicTeam team, const __grid_constant__ Leaves leaves,
            const __grid_constant__ Routes routes) {
   extern __shared__ Packet arrived[];

@@ -36,6 +36,12 @@ def times(x, w):
     return jnp.clip(jnp.dot(x, w, preferred_element_type=np.float32), -2, 2).astype(x.dtype)
 
 
+def assert_equal(got, want):
+    for a, b in zip(*map(jax.tree.leaves, (got, want)), strict=True):
+        for shards in zip(a.addressable_shards, b.addressable_shards, strict=True):
+            np.testing.assert_array_equal(*(np.float32(x.data) for x in shards))
+
+
 def assert_on_gpu(mesh, counter, before, least):
     if mesh.devices.flat[0].platform == "gpu" and mesh.size > 1:
         assert _native.counters()[counter] - before[counter] >= least * mesh.local_mesh.size
@@ -113,25 +119,17 @@ def weights_are_prefetched(mesh):
         before = _native.counters()
         with collective_tuning(push_bytes=0), always_overlap:
             got = step(model, gather)
-        for a, b in zip(*map(jax.tree.leaves, (got, want)), strict=True):
-            np.testing.assert_array_equal(*(np.float32(x.addressable_data(0)) for x in (a, b)))
+        assert_equal(got, want)
         assert_on_gpu(mesh, "calls_aside", before, 5)
 
 
 def random_program(seed, ops, x):
     """Products, collectives, calls, loops and branches, which use each other's results."""
     script, values, size = random.Random(seed), [x], lax.axis_size("x")
-
-    def scatter(a):
-        if ops is jax_ext:
-            return ops.psum_scatter(a, "x", tiled=True)
-        # lax.psum_scatter's own rule for vmap loses track of the axis.
-        return ops.psum(a, "x").reshape(size, -1, len(a))[lax.axis_index("x")]
-
     moves = [
         lambda a: ops.psum(a, "x") % 3 + 0 * a,
         lambda a: ops.all_gather(a[: len(a) // size], "x", tiled=True),
-        lambda a: jnp.tile(scatter(a) % 3, (size, 1)),
+        lambda a: jnp.tile(ops.psum_scatter(a, "x", tiled=True) % 3, (size, 1)),
         lambda a: ops.all_to_all(a, "x", 0, 0, tiled=True),
         lambda a: ops.ppermute(a, "x", ring(size)),
     ]
@@ -157,7 +155,7 @@ def random_programs(mesh, seeds=range(3)):
         body = functools.partial(random_program, seed)
         with collective_tuning(**ALGORITHMS[seed % 3]), always_overlap:
             got = per_rank(mesh, functools.partial(body, jax_ext))(x)
-        assert_shards(got, simulated(body, x))
+        assert_equal(got, per_rank(mesh, functools.partial(body, lax))(x))
 
 
 def gradients_of_replicated_values(mesh):
