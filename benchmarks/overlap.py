@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import itertools
 import os
 import tempfile
 import time
@@ -16,6 +17,7 @@ import numpy as np
 from jax import P, lax
 
 import jax_ext
+from jax_ext import _native
 from jax_ext._testing import timer
 
 type Span = tuple[float, float]
@@ -23,7 +25,7 @@ type Span = tuple[float, float]
 SIDES = {"ours": jax_ext, "lax": lax}
 LLAMA_LAYER = [(4096, 4096)] * 2 + [(4096, 1024)] * 2 + [(4096, 14336)] * 3 + [(4096,)] * 2
 LEAVES_TARGET, HIDDEN_TARGET, EACH_TARGET = 1.3, 0.8, 1.0
-LAYERS, WIDTH, TOKENS, RUNS = 8, 4096, 8192, 8
+REPEATS, LAYERS, WIDTH, TOKENS, RUNS = 4, 8, 4096, (1024, 4096), 4
 
 
 def on_all(body: Callable[..., Any]) -> Any:
@@ -46,7 +48,9 @@ def normal(shapes: Sequence[tuple[int, ...]], dtype: str, scale: float = 1) -> l
     return [makers[x](np.arange(count) + count * at) for at, x in enumerate(shapes)]
 
 
-def wall_times(programs: Mapping[str, Any], *arguments: Any) -> dict[str, float]:
+def wall_times(
+    programs: Mapping[str, Any], *arguments: Any, unchecked: Mapping[str, Any] | None = None
+) -> dict[str, float]:
     """The results must first be close."""
     first, *others = (jax.tree.leaves(run(*arguments))[-1] for run in programs.values())
     for other in others:
@@ -58,8 +62,17 @@ def wall_times(programs: Mapping[str, Any], *arguments: Any) -> dict[str, float]
             run(*arguments)
         jax.block_until_ready(run(*arguments))
 
-    turns = {name: functools.partial(queue, run) for name, run in programs.items()}
+    turns = {
+        name: functools.partial(queue, run)
+        for name, run in {**programs, **(unchecked or {})}.items()
+    }
     return {name: us / RUNS for name, us in timer.medians(turns, timer.wall, 7).items()}
+
+
+def repeat(ops: Any, tree: Any) -> Any:
+    for _ in range(REPEATS):
+        tree = lax.optimization_barrier(ops.pmean(tree, "x"))
+    return tree
 
 
 def leaves() -> None:
@@ -67,22 +80,40 @@ def leaves() -> None:
         "200 leaves of 16 KiB": ([(4096,)] * 200, "float32"),
         "a Llama-3-8B layer's gradients": (LLAMA_LAYER, "bfloat16"),
     }
+    jax.ffi.register_ffi_target("empty", _native.EMPTY, platform="CUDA")
     for label, (shapes, dtype) in trees.items():
+        tree = normal(shapes, dtype)
         means = {
             name: on_all(functools.partial(x.pmean, axis_name="x")) for name, x in SIDES.items()
         }
-        times = wall_times(means, normal(shapes, dtype))
+        # What JAX takes to pass the arrays in and out.
+        floor = on_all(lambda tree: jax.ffi.ffi_call("empty", tree)(*tree))
+        times = wall_times(means, tree, unchecked={"an empty call": floor})
         harness.report(f"pmean of {label}", times, {"lax": LEAVES_TARGET})
+        times = {name: busy_time(functools.partial(run, tree)) for name, run in means.items()}
+        harness.report("  its time on the GPU", times, {})
+        repeated = {name: on_all(functools.partial(repeat, ops)) for name, ops in SIDES.items()}
+        harness.report(
+            f"  {REPEATS} in one program", wall_times(repeated, tree), {"lax": LEAVES_TARGET}
+        )
+
+
+def loss(weights: Iterable[jax.Array], x: jax.Array) -> jax.Array:
+    for w in weights:
+        x = jnp.tanh(jax_ext.matmul(x, w))
+    return jnp.square(x.astype(np.float32)).sum()
 
 
 def step(ops: Any, shards: Sequence[jax.Array], x: jax.Array) -> Any:
-    def loss(shards: Sequence[jax.Array]) -> jax.Array:
-        y = x
-        for shard in shards:
-            y = jnp.tanh(jax_ext.matmul(y, ops.all_gather(shard, "x", tiled=True)))
-        return jnp.square(y.astype(np.float32)).sum()
+    return jax.grad(lambda xs: loss((ops.all_gather(w, "x", tiled=True) for w in xs), x))(shards)
 
-    return jax.grad(loss)(shards)
+
+def started_step(shards: Sequence[jax.Array], x: jax.Array) -> Any:
+    def one_ahead(shards: Sequence[jax.Array]) -> Iterator[jax.Array]:
+        futures = (jax_ext.all_gather_start(w, "x", tiled=True) for w in shards)
+        return (future.done() for future, _ in itertools.pairwise(itertools.chain(futures, [None])))
+
+    return jax.grad(lambda xs: loss(one_ahead(xs), x))(shards)
 
 
 def kernels_of(run: Callable[[], Any]) -> Iterator[tuple[str, Span]]:
@@ -105,16 +136,28 @@ def length(spans: Iterable[Span]) -> float:
     return total
 
 
+def busy_time(run: Callable[[], Any]) -> float:
+    kernels = [*kernels_of(run)]
+    return (
+        length([*transfers(kernels), *(x for name, x in kernels if not is_collective(name))]) / 1e3
+    )
+
+
+def is_collective(kernel: str) -> bool:
+    return any(word in kernel for word in ("all_gather", "psum", "pmean", "nccl"))
+
+
+def transfers(kernels: Sequence[tuple[str, Span]]) -> list[Span]:
+    """Each from when its last rank begins it, as the others only wait till then."""
+    calls = sorted((span for name, span in kernels if is_collective(name)), key=lambda x: x[1])
+    return [(x, y) for x, y in np.reshape(calls, (-1, jax.device_count(), 2)).max(1)]
+
+
 def hidden_share(run: Callable[[], Any]) -> float:
-    """A collective counts from when its last rank begins it, as the others only wait till then."""
-    kernels = sorted(kernels_of(run), key=lambda kernel: kernel[1][1])
-    products = [span for name, span in kernels if "matmul" in name]
-    calls = [
-        span for name, span in kernels if any(x in name for x in ("gather", "scatter", "nccl"))
-    ]
-    moving = [(x, y) for x, y in np.reshape(calls, (-1, jax.device_count(), 2)).max(1)]
-    both = length(products) + length(moving) - length(products + moving)
-    return both / min(length(products), length(moving))
+    kernels = [*kernels_of(run)]
+    work, moving = [x for name, x in kernels if not is_collective(name)], transfers(kernels)
+    both = length(work) + length(moving) - length(work + moving)
+    return both / min(length(work), length(moving))
 
 
 def layers() -> None:
@@ -122,17 +165,17 @@ def layers() -> None:
         with jax_ext.collective_tuning(overlap_blocks=0):
             return step(jax_ext, *arrays)
 
-    shards = normal([(WIDTH // jax.device_count(), WIDTH)] * LAYERS, "bfloat16", WIDTH**-0.5)
-    (x,) = normal([(TOKENS, WIDTH)], "bfloat16")
     programs = {name: on_all(functools.partial(step, ops)) for name, ops in SIDES.items()}
-    programs["ours in turn"] = on_all(in_turn)
-    label = f"{LAYERS} layers that gather their weights"
-    harness.report(label, wall_times(programs, shards, x), {"lax": EACH_TARGET})
-    for name, run in programs.items():
-        share = hidden_share(functools.partial(run, shards, x))
-        print(
-            f"  {name} hides {harness.at_least(share, HIDDEN_TARGET if name == 'ours' else None)}"
-        )
+    programs |= {"started by hand": on_all(started_step), "in turn": on_all(in_turn)}
+    shards = normal([(WIDTH // jax.device_count(), WIDTH)] * LAYERS, "bfloat16", WIDTH**-0.5)
+    for tokens in TOKENS:
+        (x,) = normal([(tokens, WIDTH)], "bfloat16")
+        label = f"{LAYERS} layers that gather their weights, {tokens} tokens a rank"
+        harness.report(label, wall_times(programs, shards, x), {"lax": EACH_TARGET})
+        for name, run in programs.items():
+            target = None if name in ("lax", "in turn") else HIDDEN_TARGET
+            share = hidden_share(functools.partial(run, shards, x))
+            print(f"  {name} hides {harness.at_least(share, target)}")
 
 
 def host() -> None:

@@ -46,7 +46,6 @@ NB_MODULE(_native, module) {
   module.attr("MAILBOX_BLOCKS") = detail::kMailboxBlocks;
   module.attr("INBOX_PACKETS") = detail::kInboxPackets;
   module.attr("PROGRESS_SLOTS") = detail::kProgressSlots;
-  module.attr("NCCL_BLOCKS") = kNcclBlocks;
   module.attr("OLDEST_NCCL") = jax_ext::nccl::kDeviceApiVersion;
   module.attr("STATE") = Bundle(GpuStateType());
   module.attr("LAUNCH") = Bundle({{"instantiate", JaxExtInstantiate},

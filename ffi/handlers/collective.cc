@@ -62,7 +62,8 @@ void Execute(const Call& call, ffi::RunId id, int32_t ordinal, Communicators xla
   Device& device = call.site.runtime->GetDevice(ordinal);
   Device::Scope scope(device);
   GetTeam(call, CurrentRun(id, ordinal, false), device, xla)
-      .Launch(call.site.kernel, call.Addresses(), call.site.CaptureOn(device), stream);
+      .Launch(call.site.kernel, call.Addresses(), call.site.CaptureOn(device),
+              device.launch_order(), stream);
 }
 
 void Start(const Call& call, ffi::RunId id, int32_t ordinal, Communicators xla, CUstream stream) {

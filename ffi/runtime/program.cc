@@ -2,12 +2,21 @@
 
 namespace jax_ext {
 
+Program::~Program() {
+  Device::Scope scope(device_);
+  aside_.reset();
+}
+
 void Program::Append(const StoredAttributes& attributes, std::vector<void*> buffers,
                      bool is_started) {
   auto site = std::make_unique<CallSite>(runtime_, attributes);
   site->kernel.CheckCount(buffers);
   site->kernel.Load(device_);
-  if (is_started) device_.side_stream();
+  if (is_started && !aside_) {
+    Device::Scope scope(device_);
+    thread_local std::weak_ptr<Aside> of_thread;
+    if (!(aside_ = of_thread.lock())) of_thread = aside_ = std::make_shared<Aside>();
+  }
   steps_.emplace_back(std::move(site), std::move(buffers), is_started);
 }
 
@@ -24,15 +33,16 @@ void Program::Initialize(CUstream stream) {
 void Program::Execute(CUstream stream) {
   Device::Scope scope(device_);
   Team& team = runtime_->GetTeam(device_, comm_);
+  LaunchOrder& order = aside_ ? aside_->order : device_.launch_order();
   for (const auto& [site, buffers, is_started] : steps_) {
     auto launch = [&](CUstream on) {
       if (!site->kernel.collective) return site->kernel.Launch(device_, buffers, on, nullptr);
-      team.Launch(site->kernel, buffers, site->CaptureOn(device_), on);
+      team.Launch(site->kernel, buffers, site->CaptureOn(device_), order, on);
     };
-    is_started ? device_.side_stream().Start(stream, buffers, launch) : launch(stream);
+    is_started ? aside_->stream.Start(stream, buffers, launch) : launch(stream);
   }
   for (const auto& [_, buffers, is_started] : steps_) {
-    if (is_started) device_.side_stream().Await(stream, buffers);
+    if (is_started) aside_->stream.Await(stream, buffers);
   }
 }
 

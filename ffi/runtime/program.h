@@ -30,6 +30,7 @@ class Program {
   Program(Runtime::Token runtime, int ordinal, ncclComm_t comm)
       : runtime_(std::move(runtime)), device_(runtime_->GetDevice(ordinal)), comm_(comm) {}
   Program(const Program&) = delete;
+  ~Program();
 
   // Also loads the kernel. A call that `is_started` is awaited at the end of the run.
   void Append(const StoredAttributes& attributes, std::vector<void*> buffers,
@@ -38,9 +39,16 @@ class Program {
   void Execute(CUstream stream);
 
  private:
+  // Ranks that are threads may share a Device, so each thread has these for itself.
+  struct Aside {
+    SideStream stream;
+    LaunchOrder order;
+  };
+
   Runtime::Token runtime_;
   Device& device_;
   ncclComm_t comm_;
+  std::shared_ptr<Aside> aside_;
   std::vector<std::tuple<std::unique_ptr<CallSite>, std::vector<void*>, bool>> steps_;
 };
 

@@ -134,7 +134,8 @@ TEST(Lifetime, XlaReplacesItsCommunicator) {
       return team;
     };
     fake_gpu::is_capturing = true;
-    initialize(replaced[rank]).Launch(site.kernel, {}, site.CaptureOn(device), nullptr);
+    initialize(replaced[rank])
+        .Launch(site.kernel, {}, site.CaptureOn(device), device.launch_order(), nullptr);
     fake_gpu::Destroy(replaced[rank]);
     EXPECT_TRUE(FailsWith("has since been replaced", [&] { initialize(comm); }));
     RunStages(*Compile(site.runtime, comm, true));

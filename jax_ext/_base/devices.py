@@ -36,6 +36,11 @@ def multiprocessor_count() -> int:
     return target_gpu().multiprocessors
 
 
+def most_blocks_beside() -> int:
+    """Of a kernel that may wait for peers beside another. As `Device::IsCrowdedBy`."""
+    return 3 * multiprocessor_count() // 8
+
+
 # For what is lowered within it, the multiprocessors that a collective beside it holds.
 reserved = jax.make_user_context(0)
 

@@ -8,8 +8,7 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import func
 from jax.interpreters import mlir
 
-from jax_ext import _native
-from jax_ext._base.devices import multiprocessor_count
+from jax_ext._base.devices import most_blocks_beside
 from jax_ext._kernel.started import target_of
 
 ANNOTATION = "_xla_stream_annotation"
@@ -81,6 +80,6 @@ def queue_behind_xla(module: Any, calls: Sequence[Any]) -> bool:
 def _needs_whole_gpu(call: Any) -> bool:
     config = call.attributes["mhlo.backend_config"]
     waits = config["symbol"].value in _FUSED or "cooperative" in config
-    # As `Device::IsCrowdedBy`. XLA might copy a symmetric array on its way into a call.
-    crowds = 2 * math.prod(config["grid"]) + _native.NCCL_BLOCKS > multiprocessor_count()
+    # XLA might copy a symmetric array on its way into a call.
+    crowds = math.prod(config["grid"]) > most_blocks_beside()
     return waits and crowds and "symmetric" not in config

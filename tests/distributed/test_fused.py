@@ -18,6 +18,7 @@ from ops.ragged_all_to_all.cases import (
 from support.arrays import whole_numbers
 from support.mesh import IN_GRAPHS, assert_shards, per_rank, run_cases, world
 
+import jax_ext
 from jax_ext import _native
 from jax_ext._testing.cases.collective_matmul import (
     expect_gathered,
@@ -52,7 +53,9 @@ def large_buffers_are_not_staged(mesh):
 
 def replays(mesh):
     def body(x, w, output, *slices):
-        return scatter(gather(x, w), w), norm(x, x, w[0])[1], send(x, output, *slices)
+        # Products that take much of the GPU stay out of command buffers.
+        with jax_ext.collective_tuning(max_multiprocessors=4):
+            return scatter(gather(x, w), w), norm(x, x, w[0])[1], send(x, output, *slices)
 
     run, before = per_rank(mesh, body, compiler_options=IN_GRAPHS), _native.counters()
     for seed in range(10):

@@ -40,7 +40,8 @@ struct StepScales {
       if constexpr (sizeof(T) == 2) {
         asm("ld.global.nc.u16 %0, [%1];" : "=r"(to[i]) : "l"(sources[i] + mine));
       } else {
-        to[i] = __float_as_uint(__ldg(sources[i] + mine));
+        // A row's later scales then wait in L2.
+        asm("ld.global.nc.L2::256B.u32 %0, [%1];" : "=r"(to[i]) : "l"(sources[i] + mine));
       }
     }
   }
@@ -86,6 +87,35 @@ __device__ __forceinline__ void add_blocks(Accumulator<Config::kTileN>& sum,
   }
 }
 
+// The same for a narrow tile, whose steps are mostly the latency of a product. The next one runs
+// while the last is scaled, but none across the loop's end, where ptxas would serialise them all.
+template <typename Config>
+__device__ __forceinline__ void add_blocks_in_turns(Accumulator<Config::kTileN>& sum,
+                                                    Consumer<Config>& consumer, auto scales,
+                                                    int steps) {
+  Accumulator<Config::kTileN> products[2];
+  int stages[2], step = 0;
+  auto begin = [&](int turn) JAX_EXT_INLINE {
+    consumer.start_mma(products[turn], stages[turn] = consumer.take_stage(), false);
+  };
+  auto end = [&](int turn, bool is_last) JAX_EXT_INLINE {
+    const auto add = scales.prepare(0, step++, stages[turn], sum.values);
+    is_last ? wgmma_wait<0>(products[turn]) : wgmma_wait<1>(products[turn]);
+    __syncwarp(), consumer.release(stages[turn]);
+    add(products[turn].values);
+  };
+  constexpr int kTurns = 4;
+#pragma unroll 1
+  while (step + kTurns <= steps) {
+    begin(0);
+#pragma unroll
+    for (int turn = 1; turn < kTurns; ++turn) begin(turn % 2), end(1 - turn % 2, false);
+    end(1, true);
+  }
+#pragma unroll 1
+  while (step < steps) begin(0), end(0, true);
+}
+
 // The base of a main loop whose `Scales` are made of its operands and a tile.
 template <typename Config, typename Operands, typename Scales>
 struct BlockScaled {
@@ -97,7 +127,11 @@ struct BlockScaled {
     epilogue.after();
     Accumulator<Config::kTileN> sum{};
     if (work.rows > consumer.warpgroup() * kPanel) {
-      add_blocks(sum, consumer, Scales(operands, work), work.steps);
+      if constexpr (Config::kTileM * Config::kTileN <= kPanel * kBlock) {
+        add_blocks_in_turns(sum, consumer, Scales(operands, work), work.steps);
+      } else {
+        add_blocks(sum, consumer, Scales(operands, work), work.steps);
+      }
     } else {
       for (int step = 0; step < work.steps; ++step) {
         consumer.await_stage();

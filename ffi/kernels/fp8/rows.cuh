@@ -57,7 +57,9 @@ class RowScales {
 
  private:
   // Tiles start at multiples of a run of columns, which so lies within one block.
-  static constexpr int kRun = Config::kTileN % kBlock ? kPanel : kBlock;
+  static constexpr int kRun = Config::kTileN == 192     ? kPanel
+                              : Config::kTileN < kBlock ? Config::kTileN
+                                                        : kBlock;
   static constexpr int kRuns = Config::kTileN / kRun;
 
   StepScales<float, 2 + kRuns> scales_;

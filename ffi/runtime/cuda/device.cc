@@ -132,7 +132,7 @@ LaunchOrder& Device::launch_order() { return MadeOnce(*this, has_launch_order_, 
 bool Device::HasMulticast() const { return Attribute(CU_DEVICE_ATTRIBUTE_MULTICAST_SUPPORTED); }
 
 bool Device::IsCrowdedBy(const LaunchShape& shape) const {
-  return 2 * Volume(shape.grid) + kNcclBlocks > multiprocessors_;
+  return 8 * Volume(shape.grid) > 3 * multiprocessors_;
 }
 
 void Device::CheckAllBlocksResident(const LoadedKernel& kernel, const LaunchShape& shape) const {

@@ -25,9 +25,6 @@ struct KernelImage {
   std::string_view name;  // In messages.
 };
 
-// The multiprocessors that one of NCCL's kernels may hold while it waits for peers.
-constexpr int kNcclBlocks = 32;
-
 struct LaunchShape {
   std::array<unsigned, 3> grid{1, 1, 1}, block{1, 1, 1}, cluster{1, 1, 1};
   unsigned shared_bytes = 0;
@@ -82,13 +79,13 @@ class Device {
   bool MayUseAtomicsOn(uint64_t pci_address) const;
 
   FaultReporter& faults();
-  // Making these can wait for the GPU, so first ask for them before the program launches anything.
+  // Making a stream can wait for the GPU, so first ask for this before a program launches anything.
   SideStream& side_stream();
   LaunchOrder& launch_order();
 
   bool HasMulticast() const;
 
-  // Whether two such kernels and one of NCCL's would not all have room.
+  // Whether two such kernels would leave NCCL's less than the quarter that it may take.
   bool IsCrowdedBy(const LaunchShape& shape) const;
 
   // Blocks that wait for each other must all be on the device at once.

@@ -14,14 +14,15 @@ class LaunchOrder {
   // Calls that are `aside`, off the program's own stream, run one at a time. One that `runs_alone`
   // overlaps no other. Either way, the one that was enqueued first runs first.
   void Enqueue(CUstream stream, bool is_aside, bool runs_alone, auto launch) {
-    std::lock_guard lock(mutex_);
-    if (is_aside || (is_pending_ && (runs_alone || is_pending_alone_))) {
+    if (std::lock_guard lock(mutex_);
+        is_aside || (is_pending_ && (runs_alone || is_pending_alone_))) {
       latest_aside_.Hold(stream);
       if (!is_aside) is_pending_ = is_pending_alone_ = false;
     }
     // A stream aside already waits for what the program's own has so far.
     launch();
     if (!is_aside) return;
+    std::lock_guard lock(mutex_);
     latest_aside_.Record(stream);
     is_pending_ = true, is_pending_alone_ |= runs_alone;
   }

@@ -70,7 +70,6 @@ std::span<const int64_t> Team::HostCalls(const KernelCall& call) const {
 void Team::Initialize(const KernelCall& call, Buffers buffers, const Capture& capture, uint64_t run,
                       CUstream stream) {
   std::lock_guard lock(mutex_);
-  device_.launch_order();
   stream_ = stream;
   if (TakesDeviceRoute(stream)) {
     device_route_->Initialize(call, buffers, capture, run, stream);
@@ -88,7 +87,8 @@ void Team::Initialize(const KernelCall& call, Buffers buffers, const Capture& ca
   host_route_->Initialize(call, HostCalls(call), buffers, stream);
 }
 
-void Team::Launch(const KernelCall& call, Buffers buffers, Capture& capture, CUstream stream) {
+void Team::Launch(const KernelCall& call, Buffers buffers, Capture& capture, LaunchOrder& order,
+                  CUstream stream) {
   std::lock_guard lock(mutex_);
   if (cuda::IsCapturing(stream)) return LaunchInGraph(call, buffers, capture, stream);
   const bool is_aside = stream != stream_, takes_host_route = TakesHostRoute(call);
@@ -96,7 +96,7 @@ void Team::Launch(const KernelCall& call, Buffers buffers, Capture& capture, CUs
   counters.switch_calls += takes_host_route && device_route_;
   // A communicator takes one of NCCL's calls at a time.
   const bool runs_alone = takes_host_route || device_.IsCrowdedBy(call.shape);
-  device_.launch_order().Enqueue(stream, is_aside, runs_alone, [&] {
+  order.Enqueue(stream, is_aside, runs_alone, [&] {
     if (takes_host_route) return host_route_.value().Launch(call, HostCalls(call), buffers, stream);
     const auto channel = is_aside ? Connection::kAside : Connection::kOwnStream;
     device_route_->Launch(call, buffers, nullptr, channel, stream);

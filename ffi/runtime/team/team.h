@@ -26,7 +26,8 @@ class Team {
 
   // Waits for no other rank. `stream` may be capturing, on this rank alone. If it is not the one
   // that Initialize had, it must already wait for that one's work.
-  void Launch(const KernelCall& call, Buffers buffers, Capture& capture, CUstream stream);
+  void Launch(const KernelCall& call, Buffers buffers, Capture& capture, LaunchOrder& order,
+              CUstream stream);
 
   // Collective. Makes a window of the heap's segment around `address`, if there is one and the
   // group has windows.

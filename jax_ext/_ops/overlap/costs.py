@@ -6,6 +6,7 @@ from typing import Any
 from jax.core import ShapedArray
 from jax.extend.core import JaxprEqn, jaxprs_in_params
 
+from jax_ext._base.devices import multiprocessor_count
 from jax_ext._dispatch import flops
 from jax_ext._dispatch.sharding import batches as batched
 from jax_ext._ops.collectives.algorithm import link_bytes
@@ -13,8 +14,8 @@ from jax_ext._ops.collectives.launch import packets_of
 from jax_ext._ops.collectives.rules import collective_p
 from jax_ext._ops.collectives.varying import vary_p
 
-# All for a microsecond. A block sends what one of NCCL's does over NVLink.
-_MULTIPLICATIONS, _MEMORY_BYTES, _BLOCK_BYTES = 350e6, 2.5e6, 22e3
+# In a microsecond: of a multiprocessor, of the GPU, and what a block of NCCL's sends over NVLink.
+_MULTIPLICATIONS, _MEMORY_BYTES, _BLOCK_BYTES = 2.65e6, 2.5e6, 22e3
 _NETWORK_SLOWDOWN = 8
 _KERNELS = (
     "jax_ext_",
@@ -36,7 +37,7 @@ def microseconds(equation: JaxprEqn) -> float | None:
     if primitive.name == "dot_general":
         (contracted, _), _ = params["dimension_numbers"]
         count = _size(equation.outvars[0].aval) * math.prod(types[0].shape[x] for x in contracted)
-        return max(count * types[0].dtype.itemsize / 2 / _MULTIPLICATIONS, _in_memory(equation))
+        return _of_kernel(equation, count * types[0].dtype.itemsize // 2)
     if primitive.name.startswith(_KERNELS):
         if team_blocks(equation):
             return 0
@@ -45,7 +46,7 @@ def microseconds(equation: JaxprEqn) -> float | None:
             element = batched.elements(types, params["batches"])
             count = flops.multiplications[primitive](*element, params=params["params"])
             count *= math.prod(batch.size for batch in params["batches"])
-        return max(count / _MULTIPLICATIONS, _in_memory(equation))
+        return _of_kernel(equation, count)
     inner = [microseconds(x) for jaxpr in jaxprs_in_params(params) for x in jaxpr.eqns]
     if all(x is None for x in inner):
         return None
@@ -74,6 +75,7 @@ def _size(aval: Any) -> int:
     return aval.size if isinstance(aval, ShapedArray) and isinstance(aval.size, int) else 0
 
 
-def _in_memory(equation: JaxprEqn) -> float:
+def _of_kernel(equation: JaxprEqn, multiplications: int) -> float:
     types: list[Any] = [x.aval for x in [*equation.invars, *equation.outvars]]
-    return sum(_size(x) and _size(x) * x.dtype.itemsize for x in types) / _MEMORY_BYTES
+    moved = sum(_size(x) and _size(x) * x.dtype.itemsize for x in types)
+    return max(moved / _MEMORY_BYTES, multiplications / _MULTIPLICATIONS / multiprocessor_count())

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from jax.extend.core import Var
 
-from jax_ext import _native
 from jax_ext._base import compat
+from jax_ext._base.devices import most_blocks_beside
 from jax_ext._ops.collectives.reference import Pattern
 from jax_ext._ops.overlap import costs
 from jax_ext._ops.overlap.combining import has_kernel
@@ -90,7 +90,7 @@ class Schedule:
                 for slot in range(begin, end):
                     load[slot] += _MARGIN * costs.block_microseconds(step.equation) / beside
         for step, (begin, end, _) in self.windows.items():
-            blocks = min(costs.team_blocks(step.equation), _native.NCCL_BLOCKS)
+            blocks = min(costs.team_blocks(step.equation), most_blocks_beside())
             if step.is_collective:
                 blocks = _take_blocks(step, max(load[begin:end]))
             for anchor in self._slots.anchors[begin:end]:
@@ -101,9 +101,8 @@ class Schedule:
 def _take_blocks(step: Step, wanted: float) -> int:
     collective = step.equation.params["collective"]
     tuning = collective.tuning
-    blocks = min(
-        _LEAST_BLOCKS * math.ceil(wanted / _LEAST_BLOCKS), tuning.overlap_blocks, tuning.max_blocks
-    )
+    most = min(tuning.overlap_blocks, tuning.max_blocks, most_blocks_beside())
+    blocks = min(_LEAST_BLOCKS * math.ceil(wanted / _LEAST_BLOCKS), most)
     tuning = dataclasses.replace(tuning, max_blocks=blocks)
     collective = dataclasses.replace(collective, tuning=tuning, is_overlapped=True)
     step.equation = step.equation.replace(params=step.equation.params | {"collective": collective})

@@ -120,7 +120,7 @@ def weights_are_prefetched(mesh):
         with collective_tuning(push_bytes=0), always_overlap:
             got = step(model, gather)
         assert_equal(got, want)
-        assert_on_gpu(mesh, "calls_aside", before, 5)
+        assert_on_gpu(mesh, "calls_aside", before, 3)
 
 
 def random_program(seed, ops, x):

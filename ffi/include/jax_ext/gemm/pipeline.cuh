@@ -245,6 +245,13 @@ class Consumer {
     pipeline_.advance();
   }
 
+  // For several stages at once: waits for the next and moves on. `release` gives it back.
+  __device__ __forceinline__ int take_stage() {
+    const int stage = await_stage();
+    pipeline_.advance();
+    return stage;
+  }
+
   // Starts the product of this warpgroup's rows with kN columns, over the first kCount slices.
   // Only a K-major B may start at a `first_column`, which is a multiple of 8.
   template <int kCount = kSlices, int kN>
@@ -299,7 +306,6 @@ class Consumer {
     release(newest);
   }
 
- private:
   __device__ __forceinline__ void release(int stage) {
     const int lane = threadIdx.x % 32;
     if constexpr (Pipeline<Config>::kPartners > 1) {
@@ -311,6 +317,7 @@ class Consumer {
     }
   }
 
+ private:
   Pipeline<Config> pipeline_;
   int warpgroup_;
   WgmmaTile<Config::kMajorA> first_a_;  // In the first stage.

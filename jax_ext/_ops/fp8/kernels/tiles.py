@@ -1,5 +1,6 @@
 """Chooses the tiles of fp8 products, and describes them to the kernels."""
 
+import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple, Self
 
@@ -14,6 +15,7 @@ from jax_ext._ops.fp8.formats import BLOCK
 TILES = [(128, 256), (128, 192), (128, 128), (64, 128), (64, 64)]
 # With 192 columns, their scales would not fit in registers.
 GRADIENT_TILES = [tile for tile in TILES if tile[1] != 192]
+DENSE_TILES = [*TILES, (128, 64), (64, 32)]
 CLUSTERS = [(1, 1), (2, 1), (1, 2)]
 _MOST_STREAM_K_WAVES = 3  # With more, it was slower wherever the estimate preferred it.
 
@@ -22,7 +24,7 @@ def as_problem(rows: int, columns: int, steps: int, batches: int = 1) -> Problem
     return Problem(rows, columns, steps * PANEL, batches, transpose_b=True, is_block_scaled=True)
 
 
-def dense_tilings(problem: Problem, tiles: Sequence[tuple[int, int]] = TILES) -> list[Tiling]:
+def dense_tilings(problem: Problem, tiles: Sequence[tuple[int, int]] = DENSE_TILES) -> list[Tiling]:
     return [
         x
         for x in search.candidates(problem, free_multiprocessors())
@@ -35,7 +37,7 @@ def dense_tilings(problem: Problem, tiles: Sequence[tuple[int, int]] = TILES) ->
 def dense_tiles(problem: Problem, tiling: Tiling) -> dict[str, object]:
     """A kernel's `DenseTiles`. The last tile moves inwards by whole runs of one scale."""
     fields = dense.tiles(problem, tiling, tiling.raster_rows(problem, free_multiprocessors()))
-    run = PANEL if tiling.n % BLOCK else BLOCK
+    run = math.gcd(tiling.n, BLOCK)
     return fields | {"last_column": max(0, run * ceil_div(problem.n, run) - tiling.n)}
 
 
