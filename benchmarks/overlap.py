@@ -2,7 +2,6 @@
 
 import argparse
 import functools
-import itertools
 import os
 import tempfile
 import time
@@ -76,7 +75,7 @@ def repeat(ops: Any, tree: Any) -> Any:
 
 
 def leaves() -> None:
-    trees = {
+    trees: dict[str, tuple[Sequence[tuple[int, ...]], str]] = {
         "200 leaves of 16 KiB": ([(4096,)] * 200, "float32"),
         "a Llama-3-8B layer's gradients": (LLAMA_LAYER, "bfloat16"),
     }
@@ -110,8 +109,11 @@ def step(ops: Any, shards: Sequence[jax.Array], x: jax.Array) -> Any:
 
 def started_step(shards: Sequence[jax.Array], x: jax.Array) -> Any:
     def one_ahead(shards: Sequence[jax.Array]) -> Iterator[jax.Array]:
-        futures = (jax_ext.all_gather_start(w, "x", tiled=True) for w in shards)
-        return (future.done() for future, _ in itertools.pairwise(itertools.chain(futures, [None])))
+        following = jax_ext.all_gather_start(shards[0], "x", tiled=True)
+        for shard in shards[1:]:
+            future, following = following, jax_ext.all_gather_start(shard, "x", tiled=True)
+            yield future.done()
+        yield following.done()
 
     return jax.grad(lambda xs: loss(one_ahead(xs), x))(shards)
 

@@ -20,6 +20,7 @@ UNCAPTURED_COLLECTIVE: dict[str, object]
 START_LAUNCH: dict[str, object]
 START_COLLECTIVE: dict[str, object]
 DONE: dict[str, object]
+END_OF_RUN: Any
 CHECK_ON_CPU: dict[str, object]
 CHECK_ON_GPU: dict[str, object]
 

@@ -58,7 +58,8 @@ NB_MODULE(_native, module) {
                                         {"execute", JaxExtLaunchStart}});
   module.attr("START_COLLECTIVE") =
       CollectiveBundle(JaxExtCollectiveStart, JaxExtCollectivePrepareStart);
-  module.attr("DONE") = Bundle({{"execute", JaxExtDone}});
+  module.attr("DONE") = Bundle({{"initialize", JaxExtDoneInitialize}, {"execute", JaxExtDone}});
+  module.attr("END_OF_RUN") = Bundle(EndOfRunType());
   module.attr("REGISTER_SEGMENT") =
       Bundle({{"prepare", JaxExtRegisterPrepare}, {"execute", JaxExtRegisterExecute}});
   module.attr("EMPTY") = Bundle({{"execute", JaxExtEmptyExecute}});

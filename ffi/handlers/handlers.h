@@ -11,6 +11,7 @@ struct StateType {
   XLA_FFI_TypeInfo* info;
 };
 StateType GpuStateType();
+StateType EndOfRunType();
 StateType PackStateType();
 
 }  // namespace jax_ext
@@ -31,7 +32,7 @@ XLA_FFI_Handler JaxExtCollectiveExecuteUncaptured;
 // Either kind on the side stream, and the wait for it.
 XLA_FFI_Handler JaxExtLaunchPrepareStart, JaxExtLaunchStart;
 XLA_FFI_Handler JaxExtCollectivePrepareStart, JaxExtCollectiveStart;
-XLA_FFI_Handler JaxExtDone;
+XLA_FFI_Handler JaxExtDoneInitialize, JaxExtDone;
 
 // A new segment of a symmetric heap.
 XLA_FFI_Handler JaxExtRegisterPrepare, JaxExtRegisterExecute;

@@ -42,6 +42,31 @@ ffi::Error Done(ffi::RemainingArgs operands, ffi::RemainingRets results, ffi::Di
   return KernelError(attributes, error);
 }
 
+// XLA drops this as a run ends, and then frees the run's buffers in the order of `stream`. If the
+// run failed between a start and its done, the side stream may still be using them.
+struct EndOfRun {
+  ~EndOfRun() {
+    try {
+      Device& device = runtime->GetDevice(ordinal);
+      Device::Scope scope(device);
+      device.side_stream().AwaitRest(stream);
+    } catch (const std::exception&) {  // The context has faulted, so nothing runs any more.
+    }
+  }
+
+  const Runtime::Token runtime;
+  const int32_t ordinal;
+  const CUstream stream;
+  static inline ffi::TypeId id{};
+};
+ffi::TypeInfo end_of_run_info = ffi::MakeTypeInfo<EndOfRun>();
+
+ffi::ErrorOr<std::unique_ptr<EndOfRun>> InitializeDone(ffi::RemainingArgs, ffi::RemainingRets,
+                                                       ffi::Dictionary, int32_t ordinal,
+                                                       CUstream stream) {
+  return std::unique_ptr<EndOfRun>(new EndOfRun{Runtime::Acquire(), ordinal, stream});
+}
+
 constexpr auto kPrepareStart = Handle<PrepareStart, int32_t>;
 constexpr auto kStart = Handle<Start, int32_t, CUstream>;
 constexpr auto kPrepare = Handle<Prepare, int32_t>;
@@ -50,6 +75,7 @@ constexpr auto kExecute = Handle<Execute, int32_t, CUstream>;
 }  // namespace
 
 StateType GpuStateType() { return {&GpuState::id, &GpuState::info}; }
+StateType EndOfRunType() { return {&EndOfRun::id, &end_of_run_info}; }
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(JaxExtInstantiate, Instantiate<GpuState>, BindArguments());
 
@@ -70,6 +96,10 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(JaxExtLaunchPrepareStart, kPrepareStart,
                               BindCall<ffi::ExecutionStage::kPrepare>().Ctx<ffi::DeviceOrdinal>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(JaxExtLaunchStart, kStart,
                               BindCall<ffi::ExecutionStage::kExecute>()
+                                  .Ctx<ffi::DeviceOrdinal>()
+                                  .Ctx<ffi::PlatformStream<CUstream>>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(JaxExtDoneInitialize, InitializeDone,
+                              BindArguments<ffi::ExecutionStage::kInitialize>()
                                   .Ctx<ffi::DeviceOrdinal>()
                                   .Ctx<ffi::PlatformStream<CUstream>>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(JaxExtDone, Done,

@@ -96,7 +96,7 @@ def around_equations(instead: Callable[[Equations, Any, Sequence[Any]], Any]) ->
             return results, equations.tokens
         return lower(ctx, jaxpr, names, tokens, constants, *args, **rest)
 
-    mlir.jaxpr_subcomp = offered
+    mlir.jaxpr_subcomp = offered  # type: ignore[assignment]
 
 
 def has_effects(equation: Any) -> bool:

@@ -15,7 +15,7 @@ import jax_ext
 from jax_ext import _native
 from jax_ext._cli import job
 from jax_ext._dispatch import topology
-from jax_ext._testing import cases, kernel_checks, memory_checks
+from jax_ext._testing import cases, kernel_checks, memory_checks, overlap_checks
 from jax_ext._testing.check import AXIS, Check, Needs, NotChecked, Wrong
 from jax_ext._testing.processes import say
 
@@ -61,7 +61,12 @@ def known_names() -> list[str]:
 
 
 def _checks(ranks: int) -> list[Check]:
-    sources: list[Any] = [*cases.for_team(ranks).values(), kernel_checks, memory_checks]
+    sources: list[Any] = [
+        *cases.for_team(ranks).values(),
+        overlap_checks,
+        kernel_checks,
+        memory_checks,
+    ]
     return [check for source in sources for check in source.checks(ranks)]
 
 

@@ -86,7 +86,9 @@ def thresholds(times: Times, ranks: int) -> dict[str, int]:
 
 def _routes(size: int, ranks: int, blocks: int) -> dict[str, dict[str, Any]]:
     """Without the pushes that would not fit the mailboxes."""
-    routes = {name: settings | {"max_blocks": blocks} for name, settings in _ROUTES.items()}
+    routes: dict[str, Any] = {
+        name: settings | {"max_blocks": blocks} for name, settings in _ROUTES.items()
+    }
     for name in ("one shot", "two shots"):
         tuning, packets = Tuning(**routes[name]), size // PACKET_BYTES
         chosen = choose_algorithm(Pattern.ALL_REDUCE, ranks, packets, tuning, blocks)

@@ -28,6 +28,8 @@ def estimated_microseconds(problem: Problem, tiling: Tiling, multiprocessors: in
     multiplying, storing = 0.593 * area + rows / 14_200, 0.175 + 0.944 * area
     if problem.is_block_scaled:  # A warpgroup on its own cannot multiply while it scales.
         multiplying = max(0.08 + 0.665 * area, 0.12 + tiling.n / 640)
+        if area <= 0.25:  # Then it has the registers to keep two products in flight.
+            multiplying = 0.04 + tiling.n * tiling.consumers / 640
         storing += 0.7 * area**2
     step = max(multiplying, rows / (1100 if multicasts else 1250), 1.03 / tiling.stages)
     in_blocks = in_a_block * step + waves * storing

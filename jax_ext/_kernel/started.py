@@ -10,7 +10,10 @@ from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import mlir
 
 from jax_ext import _native
+from jax_ext._base import compat
 from jax_ext._kernel import lowering
+
+type Values = Sequence[Any]
 
 START_LAUNCH, START_COLLECTIVE, DONE = "jax_ext_start", "jax_ext_start_collective", "jax_ext_done"
 _STARTS = {
@@ -19,9 +22,14 @@ _STARTS = {
     lowering.UNCAPTURED_TARGET: START_COLLECTIVE,
 }
 
-jax.ffi.register_ffi_target(START_LAUNCH, _native.START_LAUNCH, platform="CUDA")
-jax.ffi.register_ffi_target(START_COLLECTIVE, _native.START_COLLECTIVE, platform="CUDA")
-jax.ffi.register_ffi_target(DONE, _native.DONE, platform="CUDA")
+jax.ffi.register_ffi_type("jax_ext_end_of_run", _native.END_OF_RUN, platform="CUDA")
+for _target, _handler in [
+    (START_LAUNCH, _native.START_LAUNCH),
+    (START_COLLECTIVE, _native.START_COLLECTIVE),
+    (DONE, _native.DONE),
+]:
+    jax.ffi.register_ffi_target(_target, _handler, platform="CUDA")
+    compat.declare_stable(_target)
 
 
 def target_of(op: Any) -> str | None:
@@ -34,39 +42,52 @@ class Started:
     `buffers` are what they write. Those may pass through barriers, but through nothing else.
     """
 
-    def __init__(self, lower: Callable[[], Sequence[Any]]) -> None:
-        mark = stablehlo.CreateTokenOp().operation
-        self._results = lower()
-        added = _after(mark)
-        mark.erase()
+    def __init__(
+        self, lower: Callable[[], Sequence[Any]], hold: Callable[[Values], Values]
+    ) -> None:
+        """`hold` gives a launch's operands back, no sooner than it may start."""
+        # What has to wait for the done stays in here. The module owns it, in case of an error.
+        self._later = ir.Operation.create("stablehlo.case", regions=1).regions[0].blocks.append()
+        with ir.InsertionPoint(self._later):
+            self._results = lower()
+        added = [x.operation for x in self._later.operations]
         self._launches = _last_launches(added)
         self.buffers = [x for launch in self._launches for x in launch.results]
-        self._later, waiting = [], set(self.buffers)
+        waiting = set(self.buffers)
         for op in added:
             if not waiting.isdisjoint(op.operands):
-                self._later.append(op)
                 waiting.update(op.results)
-        for launch in self._launches:
-            launch.attributes["call_target_name"] = ir.StringAttr.get(
-                _STARTS[target_of(launch) or ""]
-            )
+                continue
+            if op in self._launches:
+                for at, operand in enumerate(hold([*op.operands])):
+                    # Or XLA, short of memory, might free it and make it again for the done.
+                    op.operands[at] = _barrier(operand)
+                op.attributes["call_target_name"] = ir.StringAttr.get(_STARTS[target_of(op) or ""])
+                # Or XLA would merge equal starts, but not their dones.
+                op.attributes["has_side_effect"] = ir.BoolAttr.get(True)
+            _emit(op)
 
     def finish(self) -> list[Any]:
         """The results of `lower`, which may be used from here on."""
-        buffers, finished = iter(self.buffers), {}
+        buffers, finished = iter(self.buffers), dict[Any, Any]()
         for launch in self._launches:
             done = _done(launch, [next(buffers) for _ in launch.results])
-            finished.update(zip(launch.results, done.results, strict=True))
-        for op in self._later:
+            # Or XLA might hand the done a slice of a larger array for its result.
+            finished.update(zip(launch.results, map(_barrier, done.results), strict=True))
+        for op in [*self._later.operations]:
             for at, operand in enumerate(op.operands):
                 op.operands[at] = finished.get(operand, operand)
-            ir.InsertionPoint.current.insert(op.detach_from_parent())
+            _emit(op)
+        self._later.owner.erase()
         return [finished.get(x, x) for x in self._results]
 
 
-def _after(mark: Any) -> list[Any]:
-    operations = [x.operation for x in mark.block.operations]
-    return operations[operations.index(mark) + 1 :]
+def _barrier(value: Any) -> Any:
+    return stablehlo.OptimizationBarrierOp([value]).results[0]
+
+
+def _emit(op: Any) -> None:
+    ir.InsertionPoint.current.insert(op.detach_from_parent())
 
 
 def _last_launches(added: Sequence[Any]) -> list[Any]:

@@ -19,7 +19,12 @@ _FUSED = ("jax_ext_all_gather_matmul", "jax_ext_matmul_psum_scatter")
 
 def _within(root: Any) -> list[Any]:
     found = []
-    root.operation.walk(lambda op: found.append(op) or ir.WalkResult.ADVANCE)
+
+    def visit(op: Any) -> Any:
+        found.append(op)
+        return ir.WalkResult.ADVANCE
+
+    root.operation.walk(visit)
     return found
 
 
@@ -59,11 +64,11 @@ def queue_behind_xla(module: Any, calls: Sequence[Any]) -> bool:
         operands, results = [*call.operands], [x for x in call.results if any(x.uses)]
         types = [x.type for x in operands], [x.type for x in results]
         with call.location:
-            function = func.FuncOp(
-                "jax_ext_alone", types, visibility="private", ip=ir.InsertionPoint(module.body)
-            )
+            function: Any = func.FuncOp("jax_ext_alone", types, ip=ir.InsertionPoint(module.body))
+            function.sym_visibility = ir.StringAttr.get("private")
             functions.insert(function)
-            outer = func.CallOp(function, operands, ip=ir.InsertionPoint(call))
+            name = ir.FlatSymbolRefAttr.get(function.sym_name.value)
+            outer = func.CallOp(types[1], name, operands, ip=ir.InsertionPoint(call))
             outer.attributes[_ATTRIBUTES] = mlir.ir_attribute(
                 {ANNOTATION: "collective", "inlineable": "false"}
             )

@@ -74,6 +74,19 @@ def checked(mesh):
     return jax.shard_map(on_each, mesh=mesh, in_specs=(P("x"), P()), out_specs=P("x"))
 
 
+def overlapped(mesh):
+    """Started calls, of several arrays and types."""
+
+    def on_each(x, w):
+        with jax_ext.collective_tuning(push_bytes=0):
+            gathered = jax_ext.all_gather_start(x, "x", tiled=True)
+        sums = jax_ext.psum_start([x, jnp.float32(x[:3])], "x")
+        scaled = jax_ext.start(saxpy, jnp.float32(x), jnp.float32(x))
+        return [jax_ext.matmul(x, w), gathered.done(), *sums.done(), scaled.done()]
+
+    return jax.shard_map(on_each, mesh=mesh, in_specs=(P("x"), P()), out_specs=P("x"))
+
+
 def structs(table, bias):
     """A struct with a tensor map and an offset, a zeroed output, and a cooperative launch."""
     return reverse_grid(gather_rows(table, bias).ravel())
@@ -106,6 +119,7 @@ if __name__ == "__main__":
         ("patches", export(patches(mesh), typed(PLANE.images(), P()))),
         ("symmetric", export(sum_in_the_heap(mesh), x)),
         ("checked", export(checked(mesh), x, w)),
+        ("overlapped", export(overlapped(mesh), x, w)),
         ("structs", export(structs, *GATHERED.operands)),
     ]:
         if not (path := folder / f"{name}.gz").exists():

@@ -45,6 +45,7 @@ def expected_on_ranks():
         ("symmetric", 1),
         ("checked", 2),
         ("structs", 2),
+        ("overlapped", 2),
     ],
 )
 def test_fixtures_open(name, since):
@@ -111,6 +112,11 @@ def run_fixtures():
         mean = np.tile(sum(np.split(x, RANKS)) / RANKS, (RANKS, 1)).astype(jnp.bfloat16)
         swapped = np.concatenate(np.split(OPERANDS[0], RANKS)[::-1])
         assert_shards(jax.jit(exported.call)(*on_mesh(mesh)), [mean, swapped, x @ w])
+    for exported in stored("overlapped", since=2):
+        total = np.float32(together[0])
+        rows = np.tile(total[:3], (RANKS, 1))
+        want = [jnp.bfloat16(x @ w), together[1], together[0], rows, 3 * x]
+        assert_shards(jax.jit(exported.call)(*on_mesh(mesh)), want)
 
 
 @pytest.mark.gpu

@@ -89,6 +89,24 @@ def one_rank_skips_a_branch():
     jax.block_until_ready(per_rank(world(), body)(ONES))
 
 
+def rank_0_makes_a_new_call_in_place_of_a_known_one():
+    """The other has skipped the rendezvous, and its kernel must not wait for the timeout."""
+    os.environ["JAX_EXT_TIMEOUT_S"] = "600"
+    check_sum(world(), 256)
+    if jax.process_index() == 0:
+        time.sleep(1)
+        with pytest.raises(Exception, match="jax_ext_psum"):
+            check_sum(world(), 512)
+    else:
+        with pytest.raises(Exception, match="rank 0 is in a different collective"):
+            check_sum(world(), 256)
+    exit_together()
+
+
+def test_a_rank_that_went_ahead_learns_of_a_mismatch(run_ranks):
+    run_ranks(rank_0_makes_a_new_call_in_place_of_a_known_one, 2, deadline_s=45)
+
+
 def one_host_stays_away():
     os.environ["NCCL_HOSTID"] = f"host{jax.process_index()}"
     run = per_rank(world(), sum_over_x, compiler_options=IN_GRAPHS)

@@ -1,4 +1,4 @@
-"""python -m jax_ext: doctor, selftest and bench."""
+"""python -m jax_ext: doctor, selftest, bench and tune."""
 
 import json
 import os
@@ -13,6 +13,7 @@ from support.programs import run_python
 import jax_ext
 from jax_ext._cli import doctor, job, libraries, nccl_probe, selftest
 from jax_ext._cli.main import main
+from jax_ext._ops.collectives.tuning import current_tuning
 from jax_ext._testing.cases import collectives
 
 # It joins the job itself, by the flags.
@@ -255,6 +256,21 @@ def test_bench_in_two_processes(as_a_job, tmp_path):
     assert [(row["results_agree"], row["notes"]) for row in report["results"]] == [
         (True, notes)
     ] * 2
+
+
+def test_tune_needs_gpus(here, tmp_path):
+    with pytest.raises(SystemExit, match="two or more GPUs"):
+        here("tune", tmp_path / "tuning.json")
+
+
+@pytest.mark.gpu
+def test_tune_in_two_processes(as_a_job, tmp_path):
+    path = tmp_path / "tuning.json"
+    before = "from jax_ext._cli import tune\ntune._SIZES, tune._BLOCKS = [1 << 13, 1 << 23], [8]"
+    codes, text = as_a_job(2, "tune", path, before=before)
+    assert codes == [0, 0], text
+    with jax_ext.collective_tuning(path):
+        assert current_tuning().max_blocks == 8
 
 
 @pytest.mark.parametrize(

@@ -32,13 +32,17 @@ void SideStream::Await(CUstream stream, std::span<void* const> buffers) {
   std::lock_guard lock(mutex_);
   auto found = std::ranges::find(running_, AsSet(buffers), &Started::buffers);
   if (found == running_.end()) {
-    // XLA frees the program's buffers once `stream` has passed this point.
-    for (const Started& started : running_) started.event.Hold(stream);
     Fail("XLA moved one of its buffers while it ran; please report this, and meanwhile trace ",
          "within collective_tuning(overlap_blocks=0)");
   }
   found->event.Hold(stream);
   spare_.splice(spare_.begin(), running_, found);
+}
+
+// They stay in the list, since some may belong to another thread's run.
+void SideStream::AwaitRest(CUstream stream) {
+  std::lock_guard lock(mutex_);
+  for (const Started& started : running_) started.event.Hold(stream);
 }
 
 }  // namespace jax_ext

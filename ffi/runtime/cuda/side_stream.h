@@ -24,6 +24,8 @@ class SideStream {
 
   // Makes `stream` wait for the call that was started on these buffers.
   void Await(CUstream stream, std::span<void* const> buffers);
+  // Likewise for all that nothing has awaited.
+  void AwaitRest(CUstream stream);
 
  private:
   struct Started {

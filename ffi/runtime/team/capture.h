@@ -10,6 +10,9 @@ struct Capture {
   static constexpr auto kStale =
       "a rank's compiled program refers to a workspace or communicator that has since been "
       "replaced; call jax.clear_caches() in all processes, and compile again";
+  static constexpr auto kStaleBehindPeer =
+      "this rank's compiled program refers to a workspace or communicator that has since been "
+      "replaced, and another rank has begun the call without it; restart all processes";
 
   bool IsStale(const Capture& now) const { return route && *this != now; }
   bool operator==(const Capture&) const = default;

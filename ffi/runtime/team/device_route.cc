@@ -198,7 +198,7 @@ void DeviceRoute::Join(const Capture& capture, uint64_t run, CUstream stream, au
 // A peer has gone ahead, and its kernel would wait for this rank's until the timeout.
 void DeviceRoute::FailOutOfStep(Need need) {
   if (connection_) connection_->SpoilMailboxes(stream_);
-  if (need == kNewProgram) Fail(Capture::kStale);
+  if (need == kNewProgram) Fail(Capture::kStaleBehindPeer);
   group_.exchange->FailOtherCall();
 }
 

@@ -67,7 +67,7 @@ def collective_tuning(
     """Overrides how the built-in collectives that are traced inside it choose their algorithm.
 
     Every rank must use the same values. None keeps a value. Results do not depend on them, but for
-    the order of a sum in the switch.
+    those of a sum that is left to the switch.
 
     Args:
       file: Values that `python -m jax_ext tune` has written. The other arguments override them.
@@ -83,7 +83,8 @@ def collective_tuning(
       overlap_blocks: The most thread blocks for a collective that runs beside other work. With 0,
         none does.
       switch_bytes: On GPUs with multimem, `psum` and `pmean` leave float arrays of at least this
-        many bytes to NCCL, which adds them in the switch.
+        many bytes to NCCL, which can add them in the switch. NCCL then chooses the order and the
+        rounding, as it does for `jax.lax.psum`.
       rank_order: They never do, so that floats are always added in the order of the ranks.
     """
     given = {

@@ -45,7 +45,10 @@ def pvary(x: Any, axis_name: Hashable) -> Any:
 
 
 def _result_type(x: Any, *, total: CollectiveParams) -> list[Any]:
-    return [x.update(manual_axis_type=x.mat.update(varying=x.mat.varying | {*total.team._axes}))]
+    # A constant from outside the shard_map has no mesh yet.
+    sharding = x.sharding.update(mesh=jax.sharding.get_abstract_mesh())
+    manual = x.mat.update(varying=x.mat.varying | {*total.team._axes})
+    return [x.update(sharding=sharding, manual_axis_type=manual)]
 
 
 def _jvp(primals: Results, tangents: Results, **static: Any) -> Any:

@@ -9,6 +9,7 @@ from jax.extend.core import JaxprEqn, jaxprs_in_params
 from jax_ext._base.devices import multiprocessor_count
 from jax_ext._dispatch import flops
 from jax_ext._dispatch.sharding import batches as batched
+from jax_ext._ops.collective_matmul.rules import gather_p, scatter_p
 from jax_ext._ops.collectives.algorithm import link_bytes
 from jax_ext._ops.collectives.launch import packets_of
 from jax_ext._ops.collectives.rules import collective_p
@@ -66,7 +67,8 @@ def block_microseconds(equation: JaxprEqn) -> float:
 def team_blocks(equation: JaxprEqn) -> int:
     """The multiprocessors that a fused operation or a user's kernel holds while it waits."""
     if peers := equation.params.get("peers"):
-        return int(peers.blocks)
+        is_product = equation.primitive in (gather_p, scatter_p)
+        return int(peers.tuning.multiprocessors if is_product else peers.blocks)
     plan = equation.params.get("plan")
     return math.prod(plan.grid) if plan and plan.team else 0
 

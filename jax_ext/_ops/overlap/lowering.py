@@ -42,7 +42,10 @@ def lower_with_overlap(equations: Equations, jaxpr: Jaxpr, values: Sequence[Any]
 
     written, results = dataflow.flattened(jaxpr)
     schedule = Schedule(combined(written, is_distant), _is_on_one_device(context.axis_context))
-    if not schedule.windows and len(schedule.steps) == len(written):
+    has_distant = any(
+        x.is_collective and x.equation.params["collective"].is_distant for x in schedule.steps
+    )
+    if not (schedule.windows or has_distant) and len(schedule.steps) == len(written):
         return None
     known = dict(zip([*jaxpr.constvars, *jaxpr.invars], values, strict=True))
     return _Emitter(equations, jaxpr, known, schedule).run(results)
@@ -108,23 +111,20 @@ class _Emitter:
         self._values.update(zip(step.outputs, results, strict=True))
         return results
 
-    def _pin(self, replaced: Sequence[Var] = ()) -> None:
+    def _pin(self, values: Sequence[Any] = ()) -> list[Any]:
         """XLA orders by data alone. So these and the running calls' buffers pass one barrier."""
-        replaced = [*dict.fromkeys(replaced)]
         # Only once: a call may overwrite it, and XLA would keep a copy for a later barrier.
-        awaited, self._latest = [x for x in self._latest if x not in replaced], []
+        awaited, self._latest = [self._values[x] for x in self._latest], []
         running = [x for started in self._running.values() for x in started.buffers]
-        if given := [*running, *(self._values[x] for x in [*replaced, *awaited])]:
-            passed = iter(stablehlo.OptimizationBarrierOp(given).results)
-            for started in self._running.values():
-                started.buffers = [next(passed) for _ in started.buffers]
-            self._values.update(zip(replaced, passed, strict=False))
+        if not (given := [*dict.fromkeys([*running, *values, *awaited])]):
+            return []
+        passed = dict(zip(given, stablehlo.OptimizationBarrierOp(given).results, strict=True))
+        for started in self._running.values():
+            started.buffers = [passed[x] for x in started.buffers]
+        return [passed[x] for x in values]
 
     def _start(self, step: Step) -> None:
-        before = {x: self._values[x] for x in step.inputs}
-        self._pin(step.inputs)
-        self._running[step] = Started(functools.partial(self._lower, step))
-        self._values.update(before)  # Their other users need not wait.
+        self._running[step] = Started(functools.partial(self._lower, step), self._pin)
 
     def _finish(self, step: Step) -> None:
         self._pin()
@@ -134,7 +134,10 @@ class _Emitter:
     def _anchor(self, step: Step) -> None:
         if self._running or self._ended:
             operand = sorted(_arrays(step.inputs), key=self._hints.__contains__)[:1]
-            self._pin([*operand, *self._ended])
+            pinned = [*operand, *self._ended]
+            self._values.update(
+                zip(pinned, self._pin([self._values[x] for x in pinned]), strict=True)
+            )
         self._lower(step, self._schedule.reserved[step])
         self._latest, self._ended = _arrays(step.outputs)[:1], []
 

@@ -158,6 +158,32 @@ def random_programs(mesh, seeds=range(3)):
         assert_equal(got, per_rank(mesh, functools.partial(body, lax))(x))
 
 
+def rewrites_keep_each_start_with_its_done(mesh):
+    """XLA merges equal calls, fuses results into slices, and unrolls loops."""
+
+    def body(ops, starts, shard, x):
+        def layers(x):
+            for _ in range(2):
+                x = times(times(x, x), ops.all_gather(shard, "x", tiled=True))
+            return x
+
+        def stacked(x, _):
+            total = starts.psum(x, "x")
+            return times(x, x), total if starts is lax else total.done()
+
+        twice = [jax.checkpoint(layers)(y) for y in (x, -x.T)]
+        looped = lax.fori_loop(0, 4, lambda _, x: layers(x), x)
+        return twice, looped, lax.scan(stacked, x, length=3)
+
+    side = 8 * mesh.size
+    arrays = [whole_numbers(n, (mesh.size, n, side), np.float32, 2) for n in (8, side)]
+    options = {"xla_gpu_enable_while_loop_double_buffering": True}
+    with always_overlap:
+        ours = functools.partial(body, jax_ext, STARTS)
+        got = per_rank(mesh, ours, compiler_options=options)(*arrays)
+    assert_equal(got, per_rank(mesh, functools.partial(body, lax, lax))(*arrays))
+
+
 def gradients_of_replicated_values(mesh):
     def body(vary, tree):
         def loss(shared):
@@ -177,6 +203,7 @@ CASES = [
     every_start,
     weights_are_prefetched,
     random_programs,
+    rewrites_keep_each_start_with_its_done,
     gradients_of_replicated_values,
 ]
 

@@ -2,6 +2,7 @@
 
 import functools
 import re
+import time
 
 import jax
 import jax.numpy as jnp
@@ -186,6 +187,53 @@ def test_a_kernel_is_started_on_one_device():
 
     text = lower_for_gpu(run, array(64, 64, dtype=jnp.float32))
     assert text.index("@jax_ext_start") < text.index("dot_general") < text.index("@jax_ext_done")
+
+
+LATE = """
+__global__ void late(const float* x, float* y) {
+  for (int i = 0; i < 5000; ++i) __nanosleep(100000);
+  y[threadIdx.x] = x[threadIdx.x] + 7;
+}"""
+
+
+@pytest.mark.gpu
+def test_a_run_that_fails_leaves_no_kernel_on_freed_memory():
+    @jax_ext.kernel(LATE)
+    def late(x):
+        y = jax_ext.Buffer(x.shape, x.dtype)
+        return jax_ext.Launch(args=[x, y], outputs=y, grid=1, block=x.size)
+
+    @jax.jit
+    def run(x):
+        future = jax_ext.start(late, x)
+        y = jax.pure_callback(lambda _: 1 / 0, x, x @ x)
+        return y @ y, future.done()
+
+    x = jnp.ones((32, 32))
+    assert "@jax_ext_start" in lower_for_gpu(run, x)
+    jax.block_until_ready(-x)
+    with pytest.raises(Exception, match="ZeroDivisionError"):
+        jax.block_until_ready(run(x))
+    later = [-x for _ in range(64)]
+    time.sleep(1)
+    assert all((y == -1).all() for y in later)
+
+
+def test_a_fused_product_is_started_only_if_it_leaves_room():
+    def body(x, w):
+        future = jax_ext.start(jax_ext.all_gather_matmul, x, w, "x")
+        return jax_ext.matmul(x, w), future.done()
+
+    operands = [array(SIDE, SIDE)] * 2
+    assert "done" not in names_of(body, *operands)
+    with jax_ext.collective_tuning(max_multiprocessors=32):
+        assert "done" in names_of(body, *operands)
+
+
+def test_a_lone_sum_across_hosts_is_not_for_the_switch(monkeypatch):
+    monkeypatch.setattr(dividing, "has_multicast", lambda: True)
+    monkeypatch.setenv("NCCL_HOSTID", "one")
+    assert "switch_call" not in str(module_of(lambda x: jax_ext.pmean(x, "x"), array(1 << 23)))
 
 
 def test_start_takes_a_function():

@@ -54,7 +54,8 @@ class Mailbox {
     if (const int zeros = zero_halves(scrambled)) store(box.zero_halves[to.slot], zeros);
   }
 
-  // Waits for all the packets at once. `place(k)` says where packets[k] comes from.
+  // Waits for all the packets at once. `place(k)` says where packets[k] comes from. The last is
+  // a header.
   template <int kCount, typename Places>
   __device__ __forceinline__ void receive(Packet (&packets)[kCount], Places place) const {
     bool complete = false;
@@ -69,8 +70,13 @@ class Mailbox {
       for (int k = 0; k < kCount; ++k) complete &= !place(k).used || !zero_halves(packets[k]);
     }
     if (!complete) {
+      // First, since a rank that makes another call may never send the rest.
+      if (const Place header = place(kCount - 1); header.used) {
+        await(header);
+        team_.check_call(scramble(load(slot(header))).low, header.peer);
+      }
 #pragma unroll
-      for (int k = 0; k < kCount; ++k) {
+      for (int k = 0; k < kCount - 1; ++k) {
         if (place(k).used && zero_halves(packets[k])) await(place(k));
       }
 #pragma unroll
