@@ -47,24 +47,29 @@ ffi::Error Done(ffi::RemainingArgs operands, ffi::RemainingRets results, ffi::Di
 struct EndOfRun {
   ~EndOfRun() {
     try {
-      Device& device = runtime->GetDevice(ordinal);
       Device::Scope scope(device);
-      device.side_stream().AwaitRest(stream);
+      device.side_stream().AwaitRest(stream, earlier_starts);
     } catch (const std::exception&) {  // The context has faulted, so nothing runs any more.
     }
   }
 
   const Runtime::Token runtime;
-  const int32_t ordinal;
+  Device& device;
   const CUstream stream;
+  const uint64_t earlier_starts;
   static inline ffi::TypeId id{};
 };
 ffi::TypeInfo end_of_run_info = ffi::MakeTypeInfo<EndOfRun>();
 
 ffi::ErrorOr<std::unique_ptr<EndOfRun>> InitializeDone(ffi::RemainingArgs, ffi::RemainingRets,
-                                                       ffi::Dictionary, int32_t ordinal,
-                                                       CUstream stream) {
-  return std::unique_ptr<EndOfRun>(new EndOfRun{Runtime::Acquire(), ordinal, stream});
+                                                       ffi::Dictionary attributes, int32_t ordinal,
+                                                       CUstream stream) try {
+  const Runtime::Token runtime = Runtime::Acquire();
+  Device& device = runtime->GetDevice(ordinal);
+  return std::unique_ptr<EndOfRun>(
+      new EndOfRun{runtime, device, stream, device.side_stream().starts()});
+} catch (const std::exception& error) {
+  return ffi::Unexpected(KernelError(attributes, error));
 }
 
 constexpr auto kPrepareStart = Handle<PrepareStart, int32_t>;

@@ -47,6 +47,12 @@ TEST(Overlap, ADoneWithOtherBuffersIsAnError) {
   void* moved[] = {bytes, bytes + 2};
   device.side_stream().Start(nullptr, started, [](CUstream) {});
   EXPECT_TRUE(FailsWith("moved one of", [&] { device.side_stream().Await(nullptr, moved); }));
+
+  // The end of a run takes that run's calls, and leaves those of an outer one.
+  const uint64_t since = device.side_stream().starts();
+  device.side_stream().Start(nullptr, moved, [](CUstream) {});
+  device.side_stream().AwaitRest(nullptr, since);
+  EXPECT_TRUE(FailsWith("moved one of", [&] { device.side_stream().Await(nullptr, moved); }));
   device.side_stream().Await(nullptr, same);
 }
 

@@ -151,10 +151,11 @@ def half_maps(packed: Buffer, is_transposed: bool = False) -> list[TensorMap]:
     ]
 
 
-def result_map(out: Buffer) -> TensorMap:
+def result_map(out: Buffer, tile_columns: int = PANEL) -> TensorMap:
     """For the chunks that one warp stores."""
-    box = (1, WARP_ROWS, 128 // out.dtype.itemsize)
-    return TensorMap(out, box[-out.ndim :], swizzle=128)
+    row_bytes = min(128, tile_columns * out.dtype.itemsize)
+    box = (1, WARP_ROWS, row_bytes // out.dtype.itemsize)
+    return TensorMap(out, box[-out.ndim :], swizzle=row_bytes)
 
 
 def matrix(out: Buffer) -> dict[str, object]:

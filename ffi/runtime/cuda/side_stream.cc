@@ -20,12 +20,17 @@ void SideStream::Start(CUstream stream, std::span<void* const> buffers,
   if (spare_.empty()) spare_.emplace_back();
   Started& started = spare_.front();
   started.buffers = AsSet(buffers);
+  started.thread = std::this_thread::get_id(), started.number = starts_++;
   started.event.Record(stream);
   started.event.Hold(stream_);
-  launch(stream_);
-  started.event.Record(stream_);
-  // The newest is found first, since a run that failed may have left one with the same buffers.
   running_.splice(running_.begin(), spare_, spare_.begin());
+  try {
+    launch(stream_);
+  } catch (...) {
+    started.event.Record(stream_);  // Some of it may be under way.
+    throw;
+  }
+  started.event.Record(stream_);
 }
 
 void SideStream::Await(CUstream stream, std::span<void* const> buffers) {
@@ -39,10 +44,13 @@ void SideStream::Await(CUstream stream, std::span<void* const> buffers) {
   spare_.splice(spare_.begin(), running_, found);
 }
 
-// They stay in the list, since some may belong to another thread's run.
-void SideStream::AwaitRest(CUstream stream) {
+void SideStream::AwaitRest(CUstream stream, uint64_t since) {
   std::lock_guard lock(mutex_);
-  for (const Started& started : running_) started.event.Hold(stream);
+  std::erase_if(running_, [&](const Started& started) {
+    if (started.thread != std::this_thread::get_id() || started.number < since) return false;
+    started.event.Hold(stream);
+    return true;
+  });
 }
 
 }  // namespace jax_ext

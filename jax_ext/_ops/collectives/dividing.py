@@ -59,7 +59,7 @@ def with_kernels(arrays: Results, collective: CollectiveParams) -> Results:
 def _by_kind[K: Hashable](
     arrays: Results, kind: Callable[[jax.Array], K], run: Callable[[K, Results], Results]
 ) -> Results:
-    kinds, results = [*map(kind, arrays)], {}
+    kinds, results = [*map(kind, arrays)], dict[int, jax.Array]()
     for own in dict.fromkeys(kinds):
         places = [at for at, other in enumerate(kinds) if other == own]
         for some in itertools.batched(places, _MOST_LEAVES):

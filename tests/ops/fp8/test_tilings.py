@@ -15,7 +15,7 @@ from jax_ext._ops.fp8.formats import Rows, Scaled
 from jax_ext._ops.fp8.kernels import gate
 from jax_ext._ops.fp8.kernels.matmul import multiply
 from jax_ext._ops.fp8.kernels.steps import KernelSteps
-from jax_ext._ops.fp8.kernels.tiles import CLUSTERS, GRADIENT_TILES, TILES
+from jax_ext._ops.fp8.kernels.tiles import CLUSTERS, DENSE_TILES, GRADIENT_TILES, TILES
 from jax_ext._ops.fp8.kernels.weight_gradient import outer
 from jax_ext._ops.fp8.reference import LaxSteps
 from jax_ext._ops.moe.activation import programs
@@ -27,6 +27,12 @@ WHOLE = [Tiling(*tile, *cluster) for tile in TILES for cluster in CLUSTERS]
 SHARED = [Tiling(*tile, split_k=3) for tile in TILES[::2]]
 SHARED += [Tiling(*tile, 2, stream_k=24) for tile in TILES[:2]]
 TILINGS = [(x, True) for x in WHOLE] + [(x, False) for x in WHOLE[::2] + SHARED]
+NARROW = [
+    Tiling(*tile, **way)
+    for tile in DENSE_TILES[len(TILES) :]
+    for way in ({}, {"cluster_n": 2}, {"split_k": 2})
+]
+NARROW += [Tiling(128, 64, 2), Tiling(128, 64, stream_k=96), Tiling(64, 32, stream_k=120)]
 
 
 def each_tiling(tiles):
@@ -59,6 +65,19 @@ def test_rows(tiling, grouped):
 
     want = grouped_product(dequantized(*x, ROWS), dequantized(*w, WEIGHTS).mT, sizes)
     assert_equal(poisoned(run, x, w, [sizes] * grouped), want.astype(dtype))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [BF16, F32], ids=str)
+@pytest.mark.parametrize("tiling", NARROW, ids=lambda x: x.in_words)
+def test_narrow_tiles(tiling, dtype):
+    def run(x, w):
+        return multiply(Scaled(*x), [Scaled(*w)], Rows(), dtype, tiling)
+
+    for m, n, k in [(512, 768, 1400), *[(5, 296, 1100), (91, 520, 300)] * (not tiling.stream_k)]:
+        x, w = exact_fp8(m, (m, k), ROWS), exact_fp8(n, (1, n, k), WEIGHTS)
+        want = dequantized(*x, ROWS) @ dequantized(*w, WEIGHTS)[0].T
+        assert_equal(poisoned(run, x, w), want.astype(dtype))
 
 
 @pytest.mark.gpu
@@ -135,7 +154,9 @@ def test_epilogues_have_the_bits_of_the_lax_route(cluster, grouped):
         np.testing.assert_allclose(*at(chosen, [d_weights, backward[1]]), rtol=1e-5, atol=1)
 
 
-@pytest.mark.parametrize("tiling", [WHOLE[1], WHOLE[4]], ids=lambda x: x.in_words)
+@pytest.mark.parametrize(
+    "tiling", [WHOLE[1], WHOLE[4], WHOLE[9], Tiling(128, 64)], ids=lambda x: x.in_words
+)
 def test_products_neither_spill_nor_serialise(tiling):
     x, w = exact_fp8(0, (512, 512), ROWS), exact_fp8(0, (1, 512, 512), WEIGHTS)
 

@@ -91,5 +91,5 @@ def _launch(
 ) -> Launch:
     out = Buffer((tiles.problem.m, gemm.aligned(tiles.problem.n, dtype)), dtype)
     fields = {"strips": tiles.fields(tables, out.shape[1])} if tables else tiles.fields()
-    args = [fields, gemm.result_map(out), gemm.matrix(out)]
+    args = [fields, gemm.result_map(out, tiles.tiling.n), gemm.matrix(out)]
     return launch_rows(x, weights, tiles, args, (out, tables), OUT=dtype, GROUPED=bool(tables))

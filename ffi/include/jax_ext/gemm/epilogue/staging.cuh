@@ -13,8 +13,10 @@ __device__ __forceinline__ uint32_t swizzled(int row, int piece) {
   return row * kBytes + (piece ^ row % 8 / (128 / kBytes)) * 16;
 }
 
+template <int kBytes = 128>
 __device__ __forceinline__ uint4 staged_piece(const void* rows, int row, int piece) {
-  return *reinterpret_cast<const uint4*>(static_cast<const char*>(rows) + swizzled(row, piece));
+  return *reinterpret_cast<const uint4*>(static_cast<const char*>(rows) +
+                                         swizzled<kBytes>(row, piece));
 }
 
 // Two chunks, so that one is filled while the other is read.
@@ -99,18 +101,19 @@ struct Matrix {
 
 // A warp stores the first `rows` of 16 staged rows; its elected lane commits one group of TMA
 // stores. TMA cannot stop at a group's end, so the lanes copy a short piece themselves.
-template <typename Out>
+template <int kBytes = 128, typename Out>
 __device__ __forceinline__ void store_warp_rows(const void* staged, const TensorMap& map,
                                                 Matrix<Out> out, int row, int rows, int column) {
   const int lane = threadIdx.x % 32;
   if (rows >= kWarpRows) {
     if (elect_one()) tma_store(map, staged, row, column);
   } else {
+    constexpr int kAcross = kBytes / 16;
 #pragma unroll 1
-    for (int four = 0; four < rows; four += 4) {
-      const int i = four + lane / 8;
-      const uint4 piece = staged_piece(staged, i, lane % 8);
-      if (i < rows) out.store_piece(row + i, column + lane % 8 * out.kPiece, piece);
+    for (int first = 0; first < rows; first += 32 / kAcross) {
+      const int i = first + lane / kAcross;
+      const uint4 piece = staged_piece<kBytes>(staged, i, lane % kAcross);
+      if (i < rows) out.store_piece(row + i, column + lane % kAcross * out.kPiece, piece);
     }
   }
   if (elect_one()) tma_store_commit();

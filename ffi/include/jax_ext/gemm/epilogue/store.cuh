@@ -135,8 +135,9 @@ class StripStore : public ChunkedStore<Config, Out> {
     this->held_.take(sum);
 #pragma unroll
     for (int chunk = 0; chunk < this->kChunks; ++chunk) {
-      store_warp_rows(this->stage_chunk(chunk), map_, out_, work.row + this->first_row_,
-                      work.rows - this->first_row_, work.column + this->first_column(chunk));
+      store_warp_rows<StripStore::kChunkBytes>(
+          this->stage_chunk(chunk), map_, out_, work.row + this->first_row_,
+          work.rows - this->first_row_, work.column + this->first_column(chunk));
     }
   }
 
