@@ -92,14 +92,15 @@ def one_rank_skips_a_branch():
 def rank_0_makes_a_new_call_in_place_of_a_known_one():
     """The other has skipped the rendezvous, and its kernel must not wait for the timeout."""
     os.environ["JAX_EXT_TIMEOUT_S"] = "600"
-    check_sum(world(), 256)
+    known = per_rank(world(), sum_over_x)
+    jax.block_until_ready(known(ONES))
     if jax.process_index() == 0:
-        time.sleep(1)
-        with pytest.raises(Exception, match="jax_ext_psum"):
+        time.sleep(2)
+        with pytest.raises(Exception, match=r"rank 1 .* different collective"):
             check_sum(world(), 512)
     else:
-        with pytest.raises(Exception, match="rank 0 is in a different collective"):
-            check_sum(world(), 256)
+        with pytest.raises(Exception, match="GPU 0: rank 0 is in a different collective"):
+            jax.block_until_ready(known(ONES))
     exit_together()
 
 

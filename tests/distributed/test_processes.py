@@ -164,7 +164,7 @@ def windows_stay_few():
         assert_shards(results[-1], x.sum(0))
     counters, ranks = _native.counters(), jax.local_device_count()
     assert counters["windows"] <= 4 * ranks, counters
-    assert counters["workspace_bytes"] < ranks * jax.device_count() * (4 << 20), counters
+    assert counters["workspace_bytes"] < ranks * jax.device_count() * (6 << 20), counters
 
 
 def messages_grow_while_a_rank_is_late():

@@ -23,6 +23,7 @@ from support.programs import eventually, run_python
 
 import jax_ext
 from jax_ext import _native, symmetric
+from jax_ext._cli import job
 from memory import symmetric_cases as cases
 from memory.symmetric_cases import jitted, split, stat
 
@@ -130,6 +131,7 @@ def one_process_keeps_its_graphs():
             run = None
             jax.clear_caches()
             assert_stops()
+        job.gather(None)  # A peer that had begun its next call would keep this runtime alive.
 
 
 def host_route_starts_again():
@@ -262,6 +264,7 @@ def test_stress_of_starts_and_stops(run_ranks):
 EXITS = """
 import ctypes, sys, jax, jax.numpy as jnp, jax_ext, numpy as np
 from jax_ext import _native
+from jax_ext._cli import job
 
 def shared():
     return jax_ext.from_numpy(jax_ext.host_empty(1024, np.float32), copy=False)

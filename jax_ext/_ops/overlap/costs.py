@@ -6,7 +6,7 @@ from typing import Any
 from jax.core import ShapedArray
 from jax.extend.core import JaxprEqn, jaxprs_in_params
 
-from jax_ext._base.devices import multiprocessor_count
+from jax_ext._base.devices import most_blocks_beside, multiprocessor_count
 from jax_ext._dispatch import flops
 from jax_ext._dispatch.sharding import batches as batched
 from jax_ext._ops.collective_matmul.rules import gather_p, scatter_p
@@ -18,6 +18,7 @@ from jax_ext._ops.collectives.varying import vary_p
 # In a microsecond: of a multiprocessor, of the GPU, and what a block of NCCL's sends over NVLink.
 _MULTIPLICATIONS, _MEMORY_BYTES, _BLOCK_BYTES = 2.65e6, 2.5e6, 22e3
 _NETWORK_SLOWDOWN = 8
+_FUSED_PRODUCTS = gather_p, scatter_p
 _KERNELS = (
     "jax_ext_",
     "ffi_call",
@@ -67,10 +68,17 @@ def block_microseconds(equation: JaxprEqn) -> float:
 def team_blocks(equation: JaxprEqn) -> int:
     """The multiprocessors that a fused operation or a user's kernel holds while it waits."""
     if peers := equation.params.get("peers"):
-        is_product = equation.primitive in (gather_p, scatter_p)
+        is_product = equation.primitive in _FUSED_PRODUCTS
         return int(peers.tuning.multiprocessors if is_product else peers.blocks)
     plan = equation.params.get("plan")
     return math.prod(plan.grid) if plan and plan.team else 0
+
+
+def needs_whole_gpu(equation: JaxprEqn) -> bool:
+    """Such a call goes to the stream of XLA's collectives, in `streams.queue_behind_xla`."""
+    plan = equation.params.get("plan")
+    waits_for_all = equation.primitive in _FUSED_PRODUCTS or bool(plan and plan.cooperative)
+    return waits_for_all and team_blocks(equation) > most_blocks_beside()
 
 
 def _size(aval: Any) -> int:

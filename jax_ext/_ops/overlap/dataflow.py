@@ -9,7 +9,6 @@ from typing import Any
 from jax.extend.core import Jaxpr, JaxprEqn, Var, jaxprs_in_params
 
 from jax_ext._base import compat
-from jax_ext._base.devices import most_blocks_beside
 from jax_ext._ops.collectives.rules import collective_p
 from jax_ext._ops.overlap import costs
 
@@ -71,10 +70,12 @@ def _is_started(equation: JaxprEqn) -> bool:
 
 def _is_started_kernel(equation: JaxprEqn) -> bool:
     is_ours = equation.primitive.name.startswith("jax_ext_")
-    if not (is_ours and _is_started(equation) and compat.is_plain(equation)):
-        return False
-    # With more, it and a collective of XLA's could keep each other off the GPU.
-    return costs.team_blocks(equation) <= most_blocks_beside()
+    return (
+        is_ours
+        and _is_started(equation)
+        and compat.is_plain(equation)
+        and not costs.needs_whole_gpu(equation)
+    )
 
 
 def _body(equation: JaxprEqn) -> Jaxpr | None:

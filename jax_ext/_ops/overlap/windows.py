@@ -90,7 +90,7 @@ class Schedule:
                 for slot in range(begin, end):
                     load[slot] += _MARGIN * costs.block_microseconds(step.equation) / beside
         for step, (begin, end, _) in self.windows.items():
-            blocks = costs.team_blocks(step.equation)
+            blocks = min(costs.team_blocks(step.equation), most_blocks_beside())
             if step.is_collective:
                 blocks = _take_blocks(step, max(load[begin:end]))
             for anchor in self._slots.anchors[begin:end]:
