@@ -1,7 +1,7 @@
 """What every GEMM's kernel takes, and how its operands reach it."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -153,7 +153,7 @@ def half_maps(packed: Buffer, is_transposed: bool = False) -> list[TensorMap]:
 
 def result_map(out: Buffer, tile_columns: int = PANEL) -> TensorMap:
     """For the chunks that one warp stores."""
-    row_bytes = min(128, tile_columns * out.dtype.itemsize)
+    row_bytes: Any = min(128, tile_columns * out.dtype.itemsize)
     box = (1, WARP_ROWS, row_bytes // out.dtype.itemsize)
     return TensorMap(out, box[-out.ndim :], swizzle=row_bytes)
 
