@@ -57,6 +57,7 @@ nav:
       - docs/guides/mixture-of-experts.md
       - docs/guides/fp8.md
       - docs/guides/built-in-collectives.md
+      - docs/guides/overlap.md
       - docs/guides/fused-operations.md
       - docs/guides/writing-kernels.md
       - docs/guides/kernel-rules.md
@@ -81,6 +82,7 @@ nav:
       - docs/design/moe.md
       - docs/design/fp8.md
       - docs/design/collectives.md
+      - docs/design/overlap.md
       - docs/design/fused-kernels.md
       - docs/design/program-format.md
   - Project:
