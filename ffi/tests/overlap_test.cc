@@ -70,14 +70,30 @@ TEST(Dispatch, ARankRunsAheadAndKeepsItsPeersRuntimeAlive) {
   });
 }
 
+TEST(Dispatch, ANewProgramOfKnownCallsWaitsForAllRanks) {
+  std::atomic<int> loaded = 0;
+  OnCommunicators([&](Runtime::Source& process, ncclComm_t comm, int rank) {
+    Runtime::Token runtime = process.Acquire();
+    RunStages(*Compile(runtime, comm, true));
+    if (rank == 1) std::this_thread::sleep_for(50ms);
+    auto program = Compile(runtime, comm, true);
+    ++loaded;
+    RunStages(*program);
+    EXPECT_EQ(loaded, kRanks);
+  });
+}
+
 TEST(Dispatch, RanksSkipAndRestartAtRandom) {
   const int64_t launches = counters.device_calls;
   OnCommunicators([&](Runtime::Source& process, ncclComm_t comm, int rank) {
     std::mt19937 whims(rank), script(0);
-    Runtime::Token kept;
+    std::unique_ptr<Program> kept[2];
     for (int round = 0; round < 600; ++round) {
-      RunOne(kept = process.Acquire(), comm, Collective(script() % 2, false));
-      if (whims() % 16 == 0) kept.reset();
+      const bool pushes = script() % 2;
+      if (!kept[pushes]) kept[pushes] = Compile(process.Acquire(), comm, pushes);
+      RunStages(*kept[pushes]);
+      if (whims() % 8 == 0) kept[pushes].reset();
+      if (whims() % 16 == 0) kept[0].reset(), kept[1].reset();
       if (whims() % 4 == 0) std::this_thread::sleep_for(100us);
     }
   });
@@ -89,8 +105,9 @@ TEST(Dispatch, ARankWithAnotherCallEndsThePushesOfThoseAhead) {
   OnCommunicators([&](Runtime::Source& process, ncclComm_t comm, int rank) {
     Runtime::Token runtime = process.Acquire();
     const StoredAttributes known = Collective(false, false);
-    RunOne(runtime, comm, known);
-    if (rank != 1) RunOne(runtime, comm, known);
+    auto program = Compile(runtime, comm, true);
+    RunStages(*program);
+    if (rank != 1) RunStages(*program);
     step.arrive_and_wait();
     if (rank == 1) {
       const auto other = With(known, "fingerprint", 2);

@@ -14,11 +14,14 @@ struct Capture {
       "this rank's compiled program refers to a workspace or communicator that has since been "
       "replaced, and another rank has begun the call without it; restart all processes";
 
-  bool IsStale(const Capture& now) const { return route && *this != now; }
-  bool operator==(const Capture&) const = default;
+  void Set(const void* now, size_t hash = 0) { route = now, metadata_hash = hash; }
+  bool IsStale(const void* now, size_t hash = 0) const {
+    return route && (route != now || metadata_hash != hash);
+  }
 
   const void* route = nullptr;
   size_t metadata_hash = 0;
+  bool has_run = false;  // The call's program, on this device.
 };
 
 }  // namespace jax_ext

@@ -152,7 +152,7 @@ DeviceRoute::Need DeviceRoute::FindNeed(const Capture& capture) {
   if (!connection_) return kConnection;
   const auto* metadata = connection_->FindMetadata(variant_);
   if (!metadata) return kDeviceComm;
-  return capture.IsStale({this, metadata->hash}) ? kNewProgram : kNothing;
+  return capture.IsStale(this, metadata->hash) ? kNewProgram : kNothing;
 }
 
 // Has a rendezvous, sets up with the other ranks whatever any of them lacks, and calls `then`.
@@ -169,7 +169,8 @@ void DeviceRoute::Join(const Capture& capture, uint64_t run, CUstream stream, au
   // Before anything that waits inside NCCL, where a missing rank would hold us for ever.
   const Need mine = FindNeed(capture);
   const bool is_agreed = mine == kNothing && agreed_.contains(fingerprint_);
-  if (is_agreed && group_.exchange->Skip()) return;
+  // A program's first run loads its kernels, which can wait for a peer's that is already spinning.
+  if (is_agreed && capture.has_run && group_.exchange->Skip()) return;
   auto first = group_.exchange->TryAllGather(NewMessage(mine), Timeout());
   if (!first && is_agreed) return group_.exchange->Return();
   if (!first) FailOutOfStep(mine);
@@ -343,7 +344,7 @@ void DeviceRoute::Launch(const KernelCall& call, Buffers buffers, Capture* captu
   metadata->header.call = fingerprint_;
   metadata->header.timeout_ns = Timeout().count() * 1e9;
   metadata->header.fault_message = fault_message_;
-  if (capture) *capture = {this, metadata->hash};
+  if (capture) capture->Set(this, metadata->hash);
   launched_ = metadata;
   call.Launch(device_, buffers, stream, this);
   ++counters.device_calls;

@@ -67,12 +67,13 @@ std::span<const int64_t> Team::HostCalls(const KernelCall& call) const {
   return device_route_ ? call.collective->switch_call : call.collective->host_call;
 }
 
-void Team::Initialize(const KernelCall& call, Buffers buffers, const Capture& capture, uint64_t run,
+void Team::Initialize(const KernelCall& call, Buffers buffers, Capture& capture, uint64_t run,
                       CUstream stream) {
   std::lock_guard lock(mutex_);
   stream_ = stream;
   if (TakesDeviceRoute(stream)) {
     device_route_->Initialize(call, buffers, capture, run, stream);
+    capture.has_run = true;
     if (!TakesHostRoute(call)) return;
     device_route_->RegisterForNccl(buffers.first(buffers.size() / 2));
   } else if (call.collective->host_call.empty()) {
@@ -83,7 +84,7 @@ void Team::Initialize(const KernelCall& call, Buffers buffers, const Capture& ca
                  group_.why_no_device_route->c_str());
   }
   if (!host_route_) host_route_.emplace(device_, group_.comm);
-  if (capture.IsStale({&*host_route_})) Fail(Capture::kStale);
+  if (capture.IsStale(&*host_route_)) Fail(Capture::kStale);
   host_route_->Initialize(call, HostCalls(call), buffers, stream);
 }
 
@@ -116,7 +117,7 @@ void Team::LaunchInGraph(const KernelCall& call, Buffers buffers, Capture& captu
          "environment to keep it out. It is used because ",
          group_.why_no_device_route.value_or("the call reduces in the switch"));
   }
-  capture = {&host_route_.value()};
+  capture.Set(&host_route_.value());
   host_route_->Launch(call, HostCalls(call), buffers, stream);
 }
 

@@ -21,7 +21,7 @@ class Team {
 
   // Collective. Every run of a program initializes all its calls, in one order on all ranks,
   // before it launches any. That includes the calls that a graph replays.
-  void Initialize(const KernelCall& call, Buffers buffers, const Capture& capture, uint64_t run,
+  void Initialize(const KernelCall& call, Buffers buffers, Capture& capture, uint64_t run,
                   CUstream stream);
 
   // Waits for no other rank. `stream` may be capturing, on this rank alone. If it is not the one
