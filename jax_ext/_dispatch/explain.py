@@ -53,8 +53,8 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation
     Arrays may be `jax.ShapeDtypeStruct`s. Without a GPU, the answer is for an H100.
 
     Returns:
-      A sequence to print, of calls in the program's order. docs/start/built-in-operations.md
-      lists their fields.
+      A sequence to print, of calls in the lowered program's order, where collectives may have moved
+      or merged. docs/start/built-in-operations.md lists their fields.
     """
     if not callable(fn):
         raise TypeError(f"explain's fn is {fn!r}; pass the function, and then its arguments")

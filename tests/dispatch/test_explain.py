@@ -102,7 +102,7 @@ def test_says_what_only_a_run_can_show(monkeypatch):
     assert calls[1].kernels[0].method == "push" and "only at run time" in str(calls[1])
 
     monkeypatch.setenv("NCCL_WIN_ENABLE", "0")
-    fused, *parts = explain(*on_mesh(layer))
+    *parts, fused = sorted(explain(*on_mesh(layer)), key=lambda call: call.route)
     assert fused.route == "separate" and "NCCL_WIN_ENABLE" in fused.reason
     assert [(call.route, call.kernels) for call in parts] == [("nccl", ())] * 2
 

@@ -7,7 +7,7 @@ from jax.sharding import Mesh
 from support.mesh import line
 
 import jax_ext
-from jax_ext._testing import cases
+from jax_ext._testing import cases, overlap_checks
 from jax_ext._testing.check import AXIS
 
 NAMES = list(cases.for_team(2))
@@ -16,7 +16,8 @@ NAMES = list(cases.for_team(2))
 def test_every_operation_has_a_record():
     homes = {name: getattr(value, "__module__", "") for name, value in vars(jax_ext).items()}
     operations = {name for name, home in homes.items() if "._ops." in home} - {"collective_tuning"}
-    assert set(NAMES) == operations | {"fp8", "moe"}
+    in_overlap_checks = {name for check in overlap_checks.checks(2) for name in check.names}
+    assert set(NAMES) == operations - in_overlap_checks | {"fp8", "moe"}
 
 
 @pytest.mark.parametrize("name", NAMES)

@@ -95,7 +95,7 @@ def test_operands_too_wide_to_load_a_slot_ahead(tile_with, tiling):
 )
 def test_stream_k(tile_with, monkeypatch, tiling, sides):
     tile_with(tiling)
-    monkeypatch.setattr(launch, "multiprocessor_count", lambda: 132)
+    monkeypatch.setattr(launch, "free_multiprocessors", lambda: 132)
     check_dense(np.random.default_rng(0), *sides)
 
 

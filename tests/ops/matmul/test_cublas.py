@@ -19,7 +19,7 @@ M, N, K = 1024, 2112, 7168
 @pytest.fixture(autouse=True)
 def by_default(monkeypatch):
     monkeypatch.delenv("JAX_EXT_CUBLAS")
-    monkeypatch.setattr("jax_ext._ops.matmul.launch.multiprocessor_count", lambda: 132)
+    monkeypatch.setattr("jax_ext._ops.matmul.launch.free_multiprocessors", lambda: 132)
     jax.clear_caches()
     yield
     jax.clear_caches()
