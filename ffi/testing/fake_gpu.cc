@@ -199,7 +199,7 @@ CUresult cuMemsetD8Async(CUdeviceptr address, unsigned char value, size_t, CUstr
   return Give(reinterpret_cast<unsigned char*>(address), value);
 }
 CUresult cuStreamWriteValue64_v2(CUstream, CUdeviceptr address, uint64_t value, unsigned) {
-  return Give(reinterpret_cast<uint64_t*>(address), value);
+  return std::atomic_ref(*reinterpret_cast<uint64_t*>(address)).store(value), kDone;
 }
 CUresult cuTensorMapEncodeIm2col(CUtensorMap* descriptor, CUtensorMapDataType data_type,
                                  uint32_t rank, void* address, const uint64_t* dims,

@@ -75,7 +75,7 @@ inline void Zero(void* address, size_t size, CUstream stream) {
   Check(driver().set_bytes, CUdeviceptr(address), 0, size, stream);
 }
 
-inline void Write(volatile uint64_t* address, uint64_t value, CUstream stream) {
+inline void Write(uint64_t* address, uint64_t value, CUstream stream) {
   Check(driver().write_value, stream, CUdeviceptr(address), value, CU_STREAM_WRITE_VALUE_DEFAULT);
 }
 

@@ -53,9 +53,9 @@ void Watchdog::Patrol(std::stop_token stop) {
   for (auto since = std::chrono::steady_clock::now(); !stop.stop_requested();) {
     std::this_thread::sleep_for(100ms);
     auto now = std::chrono::steady_clock::now();
-    const uint64_t fault = heartbeat_->running;
-    if (!fault || heartbeat_->started) {
-      heartbeat_->started = 0;
+    const uint64_t fault = std::atomic_ref(heartbeat_->running);
+    if (std::atomic_ref started(heartbeat_->started); !fault || started) {
+      started = 0;
       since = now;
     } else if (now - since > timeout_.load()) {
       return GiveUp(fault);

@@ -35,8 +35,8 @@ class Watchdog {
   CUstream side_stream_;
   // In host memory that the device writes.
   struct Heartbeat {
-    volatile uint64_t running;  // The fault to report if it does not end, or 0.
-    volatile uint64_t started;  // Set with each start, and cleared by the thread that watches.
+    uint64_t running;  // The fault to report if it does not end, or 0.
+    uint64_t started;  // Set with each start, and cleared by the thread that watches.
   }* heartbeat_;
   std::atomic<bool> enqueuing_;
   std::atomic<Seconds> timeout_;
