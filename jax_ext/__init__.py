@@ -8,6 +8,7 @@ from jax_ext import checkpoint_policies, fp8, moe, symmetric, testing
 from jax_ext._base.devices import multiprocessor_count
 from jax_ext._compiler import CompileError
 from jax_ext._dispatch.explain import explain
+from jax_ext._dispatch.gin import Gin
 from jax_ext._dispatch.team import Team
 from jax_ext._gemm.custom import GemmConfig
 from jax_ext._kernel.buffer import Buffer
@@ -50,6 +51,7 @@ __all__ = [
     "CompileError",
     "Future",
     "GemmConfig",
+    "Gin",
     "Launch",
     "Runtime",
     "Shared",

@@ -87,6 +87,7 @@ std::map<std::string, int64_t> ReadCounters() {
           {"host_calls", counters.host_calls},
           {"captured_calls", counters.captured_calls},
           {"calls_aside", counters.calls_aside},
+          {"staged_calls", counters.staged_calls},
           {"switch_calls", counters.switch_calls},
           {"rendezvous", counters.rendezvous}};
 }

@@ -2,6 +2,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "ffi/bindings/bindings.h"
+#include "ffi/include/jax_ext/abi/gin_layout.h"
 #include "ffi/include/jax_ext/abi/workspace_layout.h"
 #include "ffi/runtime/base/timeout.h"
 #include "ffi/runtime/cuda/fault_reporter.h"
@@ -69,6 +70,10 @@ NB_MODULE(_native, module) {
   module.attr("SLICE_OUT_OF_BOUNDS") = int(detail::FaultMessage::kSliceOutOfBounds);
   module.attr("OTHER_RECEIVE_SIZES") = int(detail::FaultMessage::kOtherReceiveSizes);
   module.attr("SLICES_OVERLAP") = int(detail::FaultMessage::kSlicesOverlap);
+  module.def("link_layout", [](int ranks) {
+    const detail::LinkLayout layout(ranks);
+    return std::vector<size_t>{size_t(layout.lanes), layout.piece_bytes};
+  });
   module.def("describe_fault", DescribeFault);
   module.def("has_multicast", [](int ordinal) { return Device(ordinal).HasMulticast(); });
   module.def("faults", Faults);

@@ -2,18 +2,23 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
 #include "ffi/bindings/bindings.h"
-#include "ffi/runtime/team/team.h"
+#include "ffi/runtime/team/reach.h"
 
 namespace jax_ext {
 namespace {
 
-// Why a team of these GPUs could not take the device route, and whether it has multimem.
-std::pair<std::optional<std::string>, bool> AskNccl(const std::vector<int>& ordinals) {
+using Reason = std::optional<std::string>;
+
+// Why a team of these GPUs could not take the device route, whether it has multimem, why it has no
+// GIN, GIN's back end, whether that reaches beyond a rail, and the number of LSA teams.
+std::tuple<Reason, bool, Reason, int, bool, int> AskNccl(const std::vector<int>& ordinals) {
   if (ordinals.empty()) Fail<std::invalid_argument>("ordinals is empty; name one GPU or more");
-  if (auto reason = nccl::WhyOlderThan(nccl::kDeviceApiVersion)) return {reason, false};
+  if (auto reason = nccl::WhyOlderThan(nccl::kDeviceApiVersion))
+    return {reason, false, reason, 0, false, 0};
 
   const nccl::Api& api = nccl::api();
   std::vector<ncclComm_t> comms(ordinals.size());
@@ -22,7 +27,8 @@ std::pair<std::optional<std::string>, bool> AskNccl(const std::vector<int>& ordi
   const ncclResult_t queried = api.properties(comms[0], &has);
   for (ncclComm_t comm : comms) api.destroy_comm(comm);
   nccl::Finish(nullptr, api.properties.name(), queried);
-  return {WhyNoDeviceApi(has), has.multimemSupport};
+  return {WhyNoDeviceApi(has), has.multimemSupport, WhyNoGin(has, true),
+          has.railedGinType,   has.ginType,         has.nLsaTeams};
 }
 
 // Its UUID, and whether its compute mode admits only one process.

@@ -28,7 +28,7 @@ Run& CurrentRun(ffi::RunId id, int32_t ordinal, bool preparing) {
 
 ReplicaGroups Groups(const Call& call) {
   const auto& collective = call.site.kernel.collective.value();
-  return {collective.groups, collective.group_size};
+  return {collective.groups, collective.group_size, collective.is_wide};
 }
 
 Team& GetTeam(const Call& call, Run& run, Device& device, Communicators xla) {

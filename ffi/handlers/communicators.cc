@@ -32,7 +32,7 @@ Args Invoke(const Communicators& xla,
 }  // namespace
 
 int64_t ReplicaGroups::CommunicationId() const {
-  uint64_t hash = size;
+  uint64_t hash = is_wide ? -size : size;
   for (int64_t device : devices) hash = hash * 1'000'003 + device;
   return hash % (1ull << 61) + (1ull << 61);
 }

@@ -17,6 +17,8 @@ struct ReplicaGroups {
 
   std::span<const int64_t> devices;  // One group after another.
   int64_t size;
+  // Such calls have a communicator apart. With GIN, NCCL pins all its windows for the network.
+  bool is_wide = false;
 };
 
 // An FFI extension. XLA's C++ wrapper insists on one minor version, but the C structs carry their

@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <cstring>
 #include <future>
 #include <map>
 #include <memory>
@@ -178,6 +179,7 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, voi
   EXPECT_TRUE(FindRange(uintptr_t(function)));
   // The fake's collective kernels alone have blocks of 32 threads.
   Enqueue(config->hStream, config->blockDimX == 32 ? parameters[0] : nullptr);
+  if (fake_gpu::on_launch && config->blockDimX == 32) fake_gpu::on_launch(parameters);
   return kDone;
 }
 CUresult cuStreamCreateWithPriority(CUstream* stream, unsigned, int) { return Allocate(stream, 1); }
@@ -197,6 +199,11 @@ CUresult cuMemFreeHost(void* address) { return Free(address); }
 CUresult cuMemsetD8Async(CUdeviceptr address, unsigned char value, size_t, CUstream) {
   if (address >= kMapped) return ++fake_gpu::writes_to_peers, kDone;
   return Give(reinterpret_cast<unsigned char*>(address), value);
+}
+CUresult cuMemcpyAsync(CUdeviceptr to, CUdeviceptr from, size_t size, CUstream stream) {
+  auto [target, source] = std::pair(reinterpret_cast<void*>(to), reinterpret_cast<void*>(from));
+  if (stream != CU_STREAM_PER_THREAD) fake_gpu::copies.emplace_back(target, source, size);
+  return std::memcpy(target, source, size), kDone;
 }
 CUresult cuStreamWriteValue64_v2(CUstream, CUdeviceptr address, uint64_t value, unsigned) {
   return std::atomic_ref(*reinterpret_cast<uint64_t*>(address)).store(value), kDone;
@@ -249,7 +256,11 @@ ncclResult_t ncclMemFree(void* address) { return Free(address); }
 ncclResult_t ncclCommQueryProperties(ncclComm_t comm, ncclCommProperties* has) {
   EXPECT_EQ(has->version, jax_ext::nccl::kDeviceApiVersion) << "NCCL refuses a later one";
   has->rank = comm->rank, has->nRanks = comm->world->ranks;
-  has->deviceApiSupport = true, has->nLsaTeams = 1, has->commHash = comm->hash;
+  const fake_gpu::Machine& machine = comm->world->machine;
+  has->deviceApiSupport = machine.hosts == 1 || machine.gin_back_end;
+  has->nLsaTeams = machine.hosts, has->commHash = comm->hash;
+  has->railedGinType = decltype(has->ginType)(machine.gin_back_end);
+  if (!machine.has_only_rails) has->ginType = has->railedGinType;
   has->multimemSupport = comm->world->machine.has_multimem;
   return kDone;
 }
@@ -286,7 +297,12 @@ ncclResult_t ncclCommUserRank(ncclComm_t comm, int* rank) { return Give(rank, co
 ncclResult_t ncclCommCount(ncclComm_t comm, int* ranks) { return Give(ranks, comm->world->ranks); }
 ncclResult_t ncclGroupStart() { return kDone; }
 ncclResult_t ncclGroupEnd() { return kDone; }
-ncclResult_t ncclAllGather(const void*, void*, size_t, ncclDataType_t, ncclComm_t, cudaStream_t) {
+ncclResult_t ncclAllGather(const void* from, void* to, size_t, ncclDataType_t, ncclComm_t comm,
+                           cudaStream_t) {
+  if (comm->world->machine.gathers) {
+    const auto words = comm->world->sizes(comm->rank, *static_cast<const uint64_t*>(from));
+    std::ranges::copy(words, static_cast<uint64_t*>(to));
+  }
   return kDone;
 }
 ncclResult_t ncclAllReduce(const void* from, void*, size_t count, ncclDataType_t type, ncclRedOp_t,
@@ -298,6 +314,7 @@ ncclResult_t ncclAllReduce(const void* from, void*, size_t count, ncclDataType_t
 ncclResult_t ncclDevCommCreate(ncclComm_t comm, const ncclDevCommRequirements* needs,
                                ncclDevComm* device_comm) {
   EXPECT_LE(needs->size, 120) << "the oldest NCCL would overrun its copy";
+  fake_gpu::required = *needs;
   fake_gpu::multimem_requests += needs->lsaMultimem;
   if (needs->lsaMultimem && comm->world->machine.refuses_multimem) return ncclUnhandledCudaError;
   return comm->Start([comm, words = reinterpret_cast<ncclWindow_t*>(device_comm)] {

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <atomic>
+#include <functional>
 #include <mutex>
 #include <set>
 #include <vector>
@@ -27,6 +28,10 @@ struct Launch {
 // If set, it gets this thread's launches.
 inline thread_local std::vector<Launch>* launches;
 inline thread_local std::vector<std::tuple<const void*, size_t, ncclDataType_t>> all_reduces;
+inline thread_local std::vector<std::tuple<void*, void*, size_t>> copies;  // To, from and bytes.
+// If set, it gets the parameters of this thread's collective kernels.
+inline thread_local std::function<void(void**)> on_launch;
+inline thread_local ncclDevCommRequirements required;
 inline thread_local int writes_to_peers, buffers_for_nccl;
 
 struct Machine {
@@ -34,6 +39,9 @@ struct Machine {
   bool is_non_blocking = false;
   bool has_multimem = false, refuses_multimem = false;
   size_t window_space = 80ull << 30;
+  int hosts = 1;
+  int gin_back_end = 0;  // As NCCL numbers them.
+  bool has_only_rails = false, gathers = false;  // With `gathers`, ncclAllGather moves words.
 };
 inline std::atomic<bool> has_peer_atomics;
 inline std::atomic<int> multimem_requests;

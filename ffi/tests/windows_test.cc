@@ -30,7 +30,7 @@ class FakeGroup {
         [=, this](const Allocation& allocation) {
           ++registered[rank], ++live[rank];
           auto bases = AllGather(bases_, rank, allocation.base);
-          windows[rank].push_back({nullptr, bases});
+          windows[rank].push_back({nullptr, {bases.begin(), bases.end()}});
           windows[rank].back().handle = ncclWindow_t(&windows[rank].back());
           return windows[rank].back();
         },

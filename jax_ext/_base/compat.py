@@ -99,6 +99,12 @@ def around_equations(instead: Callable[[Equations, Any, Sequence[Any]], Any]) ->
     mlir.jaxpr_subcomp = offered  # type: ignore[assignment]
 
 
+def trace_like(equation: Any, function: Callable[[Sequence[Any]], Sequence[Any]]) -> Any:
+    """The jaxpr of `function` on the equation's operands, in the context in which that was made."""
+    with equation.ctx.manager:
+        return jax.make_jaxpr(function)([x.aval for x in equation.invars]).jaxpr
+
+
 def has_effects(equation: Any) -> bool:
     """Other than using a mesh's axis."""
     return any(not isinstance(x, core.NamedAxisEffect) for x in equation.effects)

@@ -157,7 +157,7 @@ def _nccl(gpus: list[Any]) -> Iterator[Finding]:
     except OSError as error:
         yield Finding("NCCL", str(error), "MISSING", _INSTALL)
     else:
-        if not (reason := topology.why_no_device_api(1)):
+        if not (reason := topology.why_no_device_api()):
             yield Finding("NCCL", f"{nccl}, headers {topology.dotted(nccl_header_version())}")
             if gpus:
                 yield from _nccl_support(nccl.path, gpus[: _native.MAX_RANKS])

@@ -24,6 +24,7 @@ from jax_ext._testing.check import AXIS
 
 _COMPILE_SECONDS = 240
 _STDERR = 2
+_USUAL_MOST_RANKS = 64
 OWN_GPUS = "give each process of a host its own GPUs, with JAX_LOCAL_DEVICE_IDS"
 
 _gatherings = itertools.count()
@@ -62,22 +63,26 @@ def on_gpus() -> bool:
 
 
 def meshes() -> list[Mesh]:
-    """All the devices, in teams along AXIS: within hosts first, then across them if need be."""
+    """All the devices, in teams along AXIS: within hosts first, then of whole hosts if several."""
     devices = sorted(jax.devices(), key=topology.host_of)
     each_host = math.gcd(*collections.Counter(map(topology.host_of, devices)).values())
-    within = np.reshape(devices, (-1, _team_size(each_host)))
-    across = np.reshape(devices, (-1, each_host)).T
-    across = across.reshape(-1, _team_size(across.shape[1]))
-    grids = [grid for grid in (within, across) if grid.shape[1] > 1] or [within]
-    return [Mesh(grid, ("teams", AXIS)) for grid in grids]
-
-
-def _team_size(devices: int) -> int:
-    return max(size for size in range(1, _native.MAX_RANKS + 1) if devices % size == 0)
+    within = topology.block_size(each_host)
+    # Every process works out all of a team's results, so a team should not be much larger.
+    wider = [
+        size for size in range(2 * within, len(devices) + 1, within) if len(devices) % size == 0
+    ]
+    across = [size for size in wider if size <= _USUAL_MOST_RANKS][-1:] or wider[:1]
+    sizes = [size for size in (within, *across) if size > 1] or [1]
+    return [Mesh(np.reshape(devices, (-1, size)), ("teams", AXIS)) for size in sizes]
 
 
 def spans_hosts(mesh: Mesh) -> bool:
     return any(topology.host_count(team) > 1 for team in mesh.devices)
+
+
+def has_stages(mesh: Mesh) -> bool:
+    """Whether its teams span hosts, or are too large for the kernels of one."""
+    return spans_hosts(mesh) or mesh.shape[AXIS] > _native.MAX_RANKS
 
 
 def why_unfused(mesh: Mesh) -> str | None:

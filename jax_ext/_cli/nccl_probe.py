@@ -19,6 +19,10 @@ _OFF_LOOPBACK = ("NCCL_COMM_ID", "NCCL_NET", "NCCL_SOCKET_FAMILY")
 class Answer(NamedTuple):
     why_no_device_api: str | None
     has_multimem: bool
+    why_no_gin: str | None
+    gin_back_end: int
+    gin_joins_rails: bool
+    lsa_teams: int
 
 
 def ask(library: str, ordinals: Sequence[int]) -> Answer:

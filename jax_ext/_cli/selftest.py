@@ -14,12 +14,12 @@ from tqdm import tqdm
 import jax_ext
 from jax_ext import _native
 from jax_ext._cli import job
-from jax_ext._dispatch import topology
 from jax_ext._testing import cases, kernel_checks, memory_checks, overlap_checks
 from jax_ext._testing.check import AXIS, Check, Needs, NotChecked, Wrong
 from jax_ext._testing.processes import say
 
 PASSED, NOT_CHECKED, FAULT = "passed", "not checked", "FAULT"
+_ON_ANY_TEAM = Needs.PEERS, Needs.FUSION, Needs.GIN
 _MOST_COMPILERS = 16
 _SECONDS_AFTER_A_STOP = 10
 
@@ -74,8 +74,8 @@ def _plan(operations: Collection[str]) -> list[tuple[Check, Mesh]]:
     planned = []
     for at, mesh in enumerate(job.meshes()):
         for check in _checks(mesh.shape[AXIS]):
-            if set(check.names) & set(operations) and (at == 0 or check.needs == Needs.PEERS):
-                where = ", across hosts" * (job.spans_hosts(mesh) and check.needs == Needs.PEERS)
+            if set(check.names) & set(operations) and (at == 0 or check.needs in _ON_ANY_TEAM):
+                where = ", across hosts" * (job.spans_hosts(mesh) and check.needs in _ON_ANY_TEAM)
                 planned.append((check._replace(label=check.label + where), mesh))
     return planned
 
@@ -83,9 +83,13 @@ def _plan(operations: Collection[str]) -> list[tuple[Check, Mesh]]:
 def _prepare(check: Check, mesh: Mesh) -> Callable[[], None]:
     if check.needs != Needs.DEVICE and mesh.shape[AXIS] == 1:
         raise NotChecked("it needs 2 devices or more")
-    if check.needs in (Needs.PEER_MEMORY, Needs.FUSION) and job.spans_hosts(mesh):
+    if check.needs == Needs.PEER_MEMORY and job.has_stages(mesh):
         raise NotChecked("it needs 2 GPUs or more on each host, and as many on each")
-    if check.needs == Needs.FUSION and (reason := job.why_unfused(mesh)):
+    if (
+        check.needs == Needs.FUSION
+        and not job.has_stages(mesh)
+        and (reason := job.why_unfused(mesh))
+    ):
         raise Wrong(f"its kernel cannot run: {reason}")
     return check.prepare(mesh)
 
@@ -93,9 +97,16 @@ def _prepare(check: Check, mesh: Mesh) -> Callable[[], None]:
 def _carry_out(check: Check, mesh: Mesh, prepared: Future[Callable[[], None]]) -> Outcome:
     def run_on_our_kernels() -> None:
         before = _native.counters()
-        prepared.result()()
+        try:
+            prepared.result()()
+        except jax.errors.JaxRuntimeError as error:
+            # All ranks hear this before anything runs. The built-ins do without GIN.
+            _, found, reason = str(error).partition("it needs its peers' memory, but ")
+            if found and check.needs == Needs.GIN:
+                raise NotChecked(reason) from None
+            raise
         calls = {name: count - before[name] for name, count in _native.counters().items()}
-        expected = job.on_gpus() and check.needs != Needs.DEVICE and not job.spans_hosts(mesh)
+        expected = job.on_gpus() and check.needs != Needs.DEVICE and not job.has_stages(mesh)
         if expected and (calls["host_calls"] or not calls["device_calls"]):
             raise Wrong("our kernels did not run; `python -m jax_ext doctor` says why")
 
@@ -138,9 +149,6 @@ def _report(done: list[Check], outcomes: list[Outcome]) -> int:
         say(f"{status:13}{name:21}{'; '.join(labels)}{f': {reason}' * bool(reason)}")
     counts = collections.Counter(outcome.status for outcome in outcomes)
     print(f"\n{counts[PASSED]} passed, {counts[NOT_CHECKED]} not checked, {counts[FAULT]} faults.")
-    hosts = topology.host_count()
-    if hosts > 1 and not any(map(job.spans_hosts, job.meshes())):
-        say(f"Nothing ran across hosts, as {hosts} do not divide into teams of 2 to 8.")
     if not job.on_gpus():
         say("JAX_PLATFORMS is cpu, so this checked only the lax route, and no kernel.")
     return int(counts[FAULT] > 0 or counts[PASSED] == 0)

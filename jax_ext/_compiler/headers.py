@@ -27,7 +27,7 @@ def nccl_library() -> Path:
 
 
 @functools.cache
-def _nccl_folder() -> Path | str | None:
+def nccl_folder() -> Path | str | None:
     package = _package("nvidia.nccl")
     return package / "include" if package else find_nvidia_header_directory("nccl")
 
@@ -35,7 +35,7 @@ def _nccl_folder() -> Path | str | None:
 @functools.cache
 def nccl_header_version() -> int:
     """NCCL's version code, such as 23207, or 0 if it has no headers here."""
-    if not (folder := _nccl_folder()):
+    if not (folder := nccl_folder()):
         return 0
     (code,) = re.findall(r"#define NCCL_VERSION_CODE (\d+)", Path(folder, "nccl.h").read_text())
     return int(code)
@@ -44,7 +44,7 @@ def nccl_header_version() -> int:
 @functools.cache
 def libraries() -> dict[Path, str]:
     """The header folders of NCCL and CUTLASS, each with a hash of the file with its version."""
-    found = _versioned([(_nccl_folder(), "nccl.h")])
+    found = _versioned([(nccl_folder(), "nccl.h")])
     if cutlass := _package("cutlass_library"):
         core = _versioned([(cutlass / "source/include", "cutlass/version.h")])
         found |= core | {cutlass / "source/tools/util/include": max(core.values())}

@@ -15,6 +15,7 @@ from jax_ext._compiler import (
     cache,
     dependencies,
     dwarf,
+    gin_headers,
     headers,
     instructions,
     macros,
@@ -63,7 +64,7 @@ class Source:
             capability,
             self._options,
             len(self.include_dirs),
-            c_library.HEADERS,
+            _stand_ins(prelude),
             list(headers.toolkit().values()),
             nvidia.library_identity("nvrtc"),
         )
@@ -138,7 +139,11 @@ class Source:
             guessed = probe.likely_structs(self.text)
             early = jobs.start(functools.partial(types_of, guessed)) if guessed else None
             built, defines = macros.settle(self.name, prelude, compile_text, by_nvcc)
-            binary = read_cubin(built.cubin, built.symbol)
+            cubin = built.cubin
+            if gin_headers.DEFINITION in prelude and not (by_nvcc or self._options):
+                ptx = gin_headers.without_unused_variables(built.ptx.rstrip("\0"))
+                cubin = nvidia.assemble_ptx(ptx, self.name, architecture)
+            binary = read_cubin(cubin, built.symbol)
             parameters = probe.typed_parameters(self.name, binary, built.ptx)
             if structs := {at for at, x in enumerate(parameters) if x.kind == "struct"}:
                 is_right = structs <= guessed and not defines
@@ -167,7 +172,7 @@ class Source:
             f"--pre-include={_PRELUDE_FILE}",
             *(f"--include-path={folder}" for folder in folders),
         ]
-        in_memory = {**c_library.HEADERS, _PRELUDE_FILE: prelude}
+        in_memory = {**_stand_ins(prelude), _PRELUDE_FILE: prelude}
         # While it lists headers, NVRTC crashes at a function that follows a #line.
         own, rest = text[: len(self.text)], text[len(self.text) :]
         text = "\n" * (line - 1) + re.sub(r"(?m)^[ \t]*#[ \t]*(line\b|\d).*", "", own) + rest
@@ -195,6 +200,12 @@ class Source:
         own = [x for x in map(Path, opened) if not dependencies.relative_names(x, libraries)]
         texts = [self.text.encode(), *(path.read_bytes() for path in own if path.is_file())]
         return any(re.search(rb"\b(nccl|lsa)\w*Multimem", text) for text in texts)
+
+
+def _stand_ins(prelude: str) -> dict[str, str]:
+    return c_library.HEADERS | (
+        gin_headers.stand_ins() if gin_headers.DEFINITION in prelude else {}
+    )
 
 
 # For each source of revision 0: its latest revision, and what the builds since then have read.

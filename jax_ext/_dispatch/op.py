@@ -16,7 +16,7 @@ from jax_ext._base.mesh_types import check_unsplit, varying_over
 from jax_ext._dispatch import flops, topology
 from jax_ext._dispatch.origins import Origin, with_origins
 from jax_ext._dispatch.primitives import Results, new_primitive, platform_of, with_context
-from jax_ext._dispatch.route import Route, choose_route, record_route
+from jax_ext._dispatch.route import Route, Way, choose_route, record_route
 from jax_ext._dispatch.sharding.explicit import sharding_of
 from jax_ext._dispatch.sharding.rule import Sharding, add_batch
 from jax_ext._dispatch.team import Team
@@ -42,6 +42,7 @@ def define_op(
     rewrite: Callable[..., tuple[Results, Any]] | None = None,
     team: Callable[..., Team | None] = lambda **_: None,
     out_of_reach: Route = Route.SEPARATE,
+    across_hosts: Callable[..., Way] | None = None,
     title: Callable[..., str] | None = None,
 ) -> Primitive:
     """A primitive with a list of results. Each function also takes its static parameters.
@@ -64,6 +65,7 @@ def define_op(
         operands and `params` to lower in their place.
       team: The devices that run it together.
       out_of_reach: The route when those are known not to reach each other's memory.
+      across_hosts: From their `Hosts` and the operands' types, if they have any.
       title: A call's name in messages, if not `name`.
     """
     title_of = title or (lambda **_: name)
@@ -80,7 +82,15 @@ def define_op(
         reach = None
         if peers := team(**static):
             mesh = topology.mesh_of(ctx)
-            reach = out_of_reach, topology.why_out_of_reach(peers._replica_groups(mesh), mesh)
+            groups = peers._replica_groups(mesh)
+            reach = out_of_reach, topology.why_out_of_reach(groups, mesh)
+            # A fused operation's own limits do not matter there, as its parts are separate.
+            hosts = (out_of_reach == fallback or not why_not) and topology.hosts_of(groups, mesh)
+            if hosts and across_hosts:
+                route, why_not, compute = across_hosts(hosts, *types, **static)
+                if compute:
+                    record_route(title_of(**static), types, route, why_not, route != Route.KERNEL)
+                    return compute, False
         route = choose_route(title_of(**static), types, fallback, why_not, reach, key)
         if route in (Route.KERNEL, Route.NCCL):
             return flops.counted(primitive, launch), False

@@ -4,7 +4,7 @@ import enum
 import functools
 import os
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from jax_ext._dispatch import explain_log
@@ -40,6 +40,14 @@ class Choice(NamedTuple):
     is_final: bool
     # On an Auto mesh, what tells the call apart once XLA has partitioned it.
     partitioned_as: object = None
+
+
+class Way(NamedTuple):
+    """How an operation serves a group that spans hosts. Without `compute`, it cannot."""
+
+    route: Route
+    reason: str
+    compute: Callable[..., Sequence[Any]] | None = None
 
 
 class HandOff(NamedTuple):
@@ -78,7 +86,7 @@ def choose_route(
         otherwise = (
             "NCCL's host API serves" if beyond == Route.NCCL else "the first run is an error"
         )
-        reason = f"it needs peer access and one /dev/shm; without them {otherwise}"
+        reason = f"it needs peer access; without that {otherwise}"
     elif partitioned_as:
         reason = "its tiles follow from the shards that XLA chooses while it compiles"
     record_route(operation, operands, route, reason, not (reach or partitioned_as), partitioned_as)

@@ -1,5 +1,6 @@
 """The devices that take part in a collective."""
 
+import copy
 import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ from jax import lax
 from jax.sharding import AbstractMesh, Mesh, get_abstract_mesh
 
 from jax_ext._base.coercion import integers
+from jax_ext._dispatch.gin import Gin
 
 type IndexGroups = tuple[tuple[int, ...], ...]
 
@@ -43,15 +45,23 @@ class Team:
       axis_name: A manual mesh axis, or a tuple of them. Ranks count as `lax.axis_index` does.
       axis_index_groups: Splits those devices into teams of equal size. A device's rank is then its
         position in its group.
+      gin: What the kernel needs of the network. With it, the team may span hosts.
     """
 
     _axes: tuple[str, ...]
     _index_groups: IndexGroups | None
     _size: int
+    _gin: Gin | None
 
     def __init__(
-        self, axis_name: Hashable, *, axis_index_groups: Sequence[Sequence[int]] | None = None
+        self,
+        axis_name: Hashable,
+        *,
+        axis_index_groups: Sequence[Sequence[int]] | None = None,
+        gin: Gin | None = None,
     ) -> None:
+        if not isinstance(gin, Gin | None):
+            raise TypeError(f"Team's gin is {gin!r}; pass a jax_ext.Gin, such as Gin(signals=1)")
         axes, mesh = axis_names(axis_name), get_abstract_mesh()
         if not axes or not set(axes) <= set(mesh.manual_axes):
             raise ValueError(
@@ -64,7 +74,7 @@ class Team:
             size = len(groups[0])
             if any(len(group) != size for group in groups):
                 raise ValueError(f"axis_index_groups is {axis_index_groups}; use equal sizes")
-        vars(self).update(_axes=axes, _index_groups=groups, _size=size)
+        vars(self).update(_axes=axes, _index_groups=groups, _size=size, _gin=gin)
 
     @property
     def size(self) -> int:
@@ -73,7 +83,17 @@ class Team:
 
     def __repr__(self) -> str:
         groups = f", axis_index_groups={self._index_groups}" if self._index_groups else ""
-        return f"Team({self._axes}{groups})"
+        return f"Team({self._axes}{groups}{f', gin={self._gin}' if self._gin else ''})"
+
+    def _with(self, gin: Gin) -> "Team":
+        vars(team := copy.copy(self)).update(_gin=gin)
+        return team
+
+    def _among(self, rows: Sequence[Sequence[int]]) -> "Team":
+        """Each of its groups becomes one for each row of ranks."""
+        groups = self._index_groups or [range(self.size)]
+        smaller = [[group[rank] for rank in row] for group in groups for row in rows]
+        return Team(self._axes, axis_index_groups=smaller)
 
     def _replica_groups(self, mesh: Mesh | AbstractMesh) -> np.ndarray:
         """One row a group: its devices' positions in the flattened mesh, in rank order."""

@@ -1,9 +1,11 @@
 """What is known before a run of whether ranks can reach each other's memory."""
 
+import collections
 import functools
+import math
 import os
 from collections.abc import Iterable
-from typing import cast
+from typing import NamedTuple, cast
 
 import jax
 import numpy as np
@@ -15,12 +17,52 @@ from jax_ext._base.devices import first_gpu
 from jax_ext._compiler import nccl_header_version
 
 
-def why_no_device_api(ranks: int) -> str | None:
+class Hosts(NamedTuple):
+    """A group's ranks in equal blocks, each of up to MAX_RANKS on one host."""
+
+    blocks: tuple[tuple[int, ...], ...]
+    reach_by_pointer: bool  # They are known to be all on one host.
+
+    @property
+    def each(self) -> int:
+        return len(self.blocks[0])
+
+    @property
+    def order(self) -> list[int]:
+        return [rank for block in self.blocks for rank in block]
+
+    @property
+    def is_in_order(self) -> bool:
+        return self.order == sorted(self.order)
+
+
+def hosts_of(groups: np.ndarray, mesh: Mesh | AbstractMesh) -> Hosts | None:
+    """None for a group that one call serves, by a kernel within a host or by NCCL's host API."""
+    by_host = collections.defaultdict(list)
+    # All groups run one program, so two ranks count as neighbours only if they are in every group.
+    for rank, hosts in enumerate(_hosts(groups, mesh).T.tolist()):
+        by_host[*hosts].append(rank)
+    if groups.shape[1] <= _native.MAX_RANKS and (len(by_host) == 1 or why_no_windows()):
+        return None
+    each = block_size(math.gcd(*map(len, by_host.values())))
+    blocks = np.concatenate([*by_host.values()]).reshape(-1, each).tolist()
+    return Hosts(tuple(map(tuple, blocks)), not _why_not_one_host(groups, mesh))
+
+
+def block_size(devices: int) -> int:
+    return max(size for size in range(1, _native.MAX_RANKS + 1) if devices % size == 0)
+
+
+def _hosts(groups: np.ndarray, mesh: Mesh | AbstractMesh) -> np.ndarray:
+    if not isinstance(mesh, Mesh):
+        return np.zeros_like(groups)
+    return np.array([host_of(device) for device in mesh.devices.flat])[groups]
+
+
+def why_no_device_api() -> str | None:
     """What is known to be missing. Whether ranks can reach each other shows only at run time."""
     headers, loaded = nccl_header_version(), _native.loaded_nccl_version()
     fix = "upgrade nvidia-nccl-cu13"
-    if ranks > _native.MAX_RANKS:
-        return f"a team has at most {_native.MAX_RANKS} ranks, not {ranks}"
     if not headers:
         return "NCCL's headers are not installed; install jax_ext's cuda13 extra"
     if headers < _native.OLDEST_NCCL:
@@ -31,20 +73,29 @@ def why_no_device_api(ranks: int) -> str | None:
     return None
 
 
-def why_out_of_reach(groups: np.ndarray, mesh: Mesh | AbstractMesh) -> str | None:
-    """What is known before the run to keep a group's ranks from each other's memory."""
+def why_no_windows() -> str | None:
     for name in ("NCCL_WIN_ENABLE", "NCCL_CUMEM_ENABLE"):
         if os.environ.get(name) == "0":
             return f"{name} is 0"
-    if "NCCL_HOSTID" in os.environ:
+    return why_no_device_api()
+
+
+def _why_not_one_host(groups: np.ndarray, mesh: Mesh | AbstractMesh) -> str | None:
+    if np.ptp(_hosts(groups, mesh), 1).any():
+        return "the group spans hosts"
+    if host_count() > 1:
+        if not isinstance(mesh, Mesh):
+            return "the job spans hosts, and the mesh is abstract"
+    elif "NCCL_HOSTID" in os.environ:  # JAX does not know of it.
         return "NCCL_HOSTID is set"
-    if isinstance(mesh, Mesh):
-        hosts = np.array([host_of(device) for device in mesh.devices.flat])
-        if np.ptp(hosts[groups], 1).any():
-            return "the group spans hosts"
-    elif host_count() > 1:
-        return "the job spans hosts, and the mesh is abstract"
-    return why_no_device_api(groups.shape[1])
+    return why_no_windows()
+
+
+def why_out_of_reach(groups: np.ndarray, mesh: Mesh | AbstractMesh) -> str | None:
+    """What is known before the run to keep a group from the kernels for one host."""
+    if (ranks := groups.shape[1]) > _native.MAX_RANKS:
+        return f"the kernel takes up to {_native.MAX_RANKS} ranks, not {ranks}"
+    return _why_not_one_host(groups, mesh)
 
 
 def expects_device_api(groups: np.ndarray, mesh: Mesh | AbstractMesh) -> bool:

@@ -45,6 +45,7 @@ class Builtin(Launch):
     method: str  # Its tiles or algorithm, in words.
     host_call: tuple[int, ...] = ()  # How NCCL's host API can stand in for it.
     switch_call: tuple[int, ...] = ()  # How it does so by choice, if the ranks have multimem.
+    only_host: bool = False  # It always does.
     starts_early: bool = False  # While the kernel before it still runs.
 
 

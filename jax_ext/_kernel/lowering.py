@@ -14,7 +14,7 @@ from jax_ext import _native
 from jax_ext._base import compat
 from jax_ext._base.devices import HOPPER, target_gpu
 from jax_ext._base.mesh_types import result_type
-from jax_ext._compiler import Binary, Cubin, nccl_header_version
+from jax_ext._compiler import Binary, Cubin, gin_headers, nccl_header_version
 from jax_ext._dispatch import topology
 from jax_ext._dispatch.team import Team
 from jax_ext._kernel import donation, pending
@@ -46,7 +46,7 @@ def why_unsupported(plan: Plan) -> str | None:
         if built_for // 10 != capability // 10 or built_for > capability:
             return f"the cubin is for sm_{built_for}; build one for this GPU, sm_{capability}"
     if plan.team and not plan.host_call:
-        return topology.why_no_device_api(plan.team.size)
+        return topology.why_no_device_api()
     return None
 
 
@@ -57,7 +57,8 @@ def build(plan: Plan) -> Binary:
 def build_settings(plan: Plan) -> tuple[int, str]:
     """The capability and the prelude."""
     timeout = f"#define JAX_EXT_TIMEOUT_S {_native.timeout_seconds()}\n"
-    return target_gpu().capability, timeout + plan.prelude
+    gin = gin_headers.DEFINITION * bool(plan.gin and not plan.only_host)
+    return target_gpu().capability, timeout + gin + plan.prelude
 
 
 def attributes(plan: Plan, operand_count: int, binary: Binary | None = None) -> dict[str, Any]:
@@ -91,19 +92,24 @@ def _team_attributes(plan: Plan, binary: Binary, groups: np.ndarray) -> dict[str
         isinstance(argument, Team) and parameter.size > _native.TEAM_HEADER_BYTES
         for argument, parameter in zip(plan.arguments, binary.parameters, strict=True)
     )
+    may_write_to_peers = bool(plan.shared_buffers or (plan.gin and not plan.host_call))
     stored = {
         "groups": groups.ravel(),
         "group_size": np.int64(groups.shape[1]),
         "nccl_version": np.int64(nccl_header_version() if has_device_comm else 0),
         "fingerprint": _fingerprint(plan),
         "multimem": np.int64(binary.uses_multimem or bool(plan.multimem_buffers)),
-        "peer_atomics": np.int64(binary.uses_system_atomics and bool(plan.shared_buffers)),
+        "peer_atomics": np.int64(binary.uses_system_atomics and may_write_to_peers),
     }
+    flags = {"wide": plan.is_wide, "only_host": plan.only_host}
+    stored |= {name: np.int64(1) for name, is_set in flags.items() if is_set}
     lists = {
         "host_call": plan.host_call,
         "switch_call": plan.switch_call,
         "symmetric": plan.symmetric_buffers,
         "needs_multimem": plan.multimem_buffers,
+        "gin": plan.gin._words if plan.gin else (),
+        "staged": sum(plan.staged, ()),
     }
     return stored | {name: np.array(words, np.int64) for name, words in lists.items() if words}
 
@@ -137,7 +143,7 @@ def lower(ctx: mlir.LoweringRuleContext, operands: Sequence[Any], plan: Plan) ->
 def _can_capture(plan: Plan, groups: np.ndarray, mesh: Mesh | AbstractMesh) -> bool:
     """XLA captures again on one rank alone, which our kernels allow and NCCL's host API doesn't."""
     return not plan.host_call or (
-        not plan.switch_call and topology.expects_device_api(groups, mesh)
+        not (plan.switch_call or plan.is_wide) and topology.expects_device_api(groups, mesh)
     )
 
 
@@ -152,14 +158,16 @@ def _fingerprint(plan: Plan) -> np.int64:
         plan.symmetric_buffers,
         plan.switch_call,
         plan.multimem_buffers,
+        plan.staged,
+        plan.host_call,
     )
     return np.frombuffer(hashlib.sha256(repr(call).encode()).digest(), np.int64)[0]
 
 
 def _memory_spaces(plan: Plan, operand_count: int, aliases: dict[int, int]) -> dict[str, str]:
     """Asks XLA to place the shared buffers in memory that peers can map."""
-    # It would copy a symmetric array there.
-    shared = plan.shared_buffers - set(plan.symmetric_buffers)
+    # It would copy a symmetric array there, and a wide team makes copies of its own.
+    shared = set() if plan.is_wide else {x.buffer for x in plan.staged}
     results = {buffer - operand_count for buffer in shared if buffer >= operand_count}
     operands = {at for at in range(operand_count) if at in shared or aliases.get(at) in results}
     space = compat.COLLECTIVE_MEMORY_SPACE

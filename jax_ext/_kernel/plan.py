@@ -13,6 +13,7 @@ from jax_ext._base.coercion import boolean, integer, integers
 from jax_ext._base.devices import MAX_SHARED_BYTES
 from jax_ext._compiler import Code, Source
 from jax_ext._compiler.constants import prelude
+from jax_ext._dispatch.gin import Gin
 from jax_ext._dispatch.team import Team
 from jax_ext._kernel.arguments import (
     Argument,
@@ -37,6 +38,15 @@ class Result(NamedTuple):
     zeroed_bytes: int = 0
 
 
+class Staged(NamedTuple):
+    """A shared buffer outside the symmetric heap, which a wide team copies to an arena."""
+
+    buffer: int
+    nbytes: int
+    is_read: bool
+    is_written: bool
+
+
 @dataclass(frozen=True)
 class Plan:
     code: Code
@@ -55,6 +65,8 @@ class Plan:
     switch_call: tuple[int, ...] = ()
     starts_early: bool = False
     multimem_buffers: tuple[int, ...] = ()
+    only_host: bool = False
+    staged: tuple[Staged, ...] = ()
 
     def __repr__(self) -> str:
         return f"{self.code.name}<<<{self.grid}, {self.block}>>>"
@@ -62,6 +74,14 @@ class Plan:
     @property
     def team(self) -> Team | None:
         return next((argument for argument in self.arguments if isinstance(argument, Team)), None)
+
+    @property
+    def gin(self) -> Gin | None:
+        return self.team._gin if self.team else None
+
+    @property
+    def is_wide(self) -> bool:
+        return bool(self.team and (self.gin or self.team.size > _native.MAX_RANKS))
 
     @property
     def shared_buffers(self) -> set[int]:
@@ -107,12 +127,20 @@ def make_plan(code: Code, operands: Sequence[Buffer], launch: Launch) -> Plan:
         boolean("cooperative", launch.cooperative),
         multimem_buffers=tuple(positions[x._target] for x in _shared(launch) if x._multimem),
     )
+    movable = plan.shared_buffers - set(plan.symmetric_buffers)
+    staged = sorted(
+        Staged(at, buffer.nbytes, buffer in operands, buffer in outputs)
+        for buffer, at in positions.items()
+        if at in movable
+    )
+    plan = replace(plan, staged=tuple(staged))
     if isinstance(launch, Builtin):
         plan = replace(
             plan,
             method=launch.method,
             host_call=launch.host_call,
             switch_call=launch.switch_call,
+            only_host=launch.only_host,
             starts_early=launch.starts_early,
         )
     _check_collective(plan)
@@ -143,7 +171,8 @@ def _check_collective(plan: Plan) -> None:
             f"grid is {plan.grid}, but a collective kernel has at most {_native.MAX_TEAM_BLOCKS} "
             "blocks, which must all run at once; use fewer that loop over the work"
         )
-    if plan.team and math.prod(plan.block) < plan.team.size:
+    # With GIN it is one for each rank of a host, which the first run checks.
+    if plan.team and not plan.gin and math.prod(plan.block) < plan.team.size:
         raise ValueError(
             f"block is {plan.block}, but a barrier takes a thread for each of the team's "
             f"{plan.team.size} ranks; use more threads"

@@ -12,7 +12,8 @@ from jax_ext._dispatch import explain_log
 from jax_ext._dispatch.explain_log import Kernel
 from jax_ext._dispatch.op import define_op
 from jax_ext._dispatch.primitives import Results, new_primitive
-from jax_ext._dispatch.route import Route
+from jax_ext._dispatch.route import Route, Way
+from jax_ext._dispatch.topology import Hosts
 from jax_ext._kernel import lowering, pending
 from jax_ext._kernel.definition import Reference
 from jax_ext._kernel.plan import Plan
@@ -39,9 +40,28 @@ def with_reference(*operands: jax.Array, plan: Plan, reference: Reference | None
 
 
 def why_unsupported(*_: Any, plan: Plan, reference: Reference | None) -> str | None:
-    if (reason := lowering.why_unsupported(plan)) and reference is None:
+    reason = lowering.why_unsupported(plan)
+    return reason and _needs_reference(reason, plan, reference)
+
+
+def _needs_reference(reason: str, plan: Plan, reference: Reference | None) -> str:
+    if reference is None:
         raise RuntimeError(f"kernel '{plan.code.name}' cannot run here: {reason}")
     return reason
+
+
+def _launch(*operands: jax.Array, plan: Plan, **_: object) -> Results:
+    return launch_p.bind(*operands, plan=plan)
+
+
+def _across_hosts(hosts: Hosts, *_: Any, plan: Plan, reference: Reference | None) -> Way:
+    if plan.gin or hosts.reach_by_pointer:
+        needs = "GIN across hosts" if plan.gin else "peer access"
+        return Way(
+            Route.KERNEL, f"it needs {needs}; without that the first run is an error", _launch
+        )
+    reason = "its ranks are not known to be on one host; give its Team a gin, and use puts"
+    return Way(Route.REFERENCE, _needs_reference(reason, plan, reference))
 
 
 def without_blocks(*operands: jax.Array, plan: Plan, **_: object) -> Results:
@@ -83,7 +103,7 @@ kernel_p = define_op(
     "jax_ext.kernel",
     result_types=_result_types,
     reference=with_reference,
-    launch=lambda *operands, plan, reference: launch_p.bind(*operands, plan=plan),
+    launch=_launch,
     why_unsupported=why_unsupported,
     fallback=Route.REFERENCE,
     needs_hopper=False,
@@ -91,5 +111,6 @@ kernel_p = define_op(
     without_work=without_blocks,
     team=lambda plan, reference: plan.team,
     out_of_reach=Route.KERNEL,
+    across_hosts=_across_hosts,
     title=lambda plan, reference: f"kernel '{plan.code.name}'",
 )

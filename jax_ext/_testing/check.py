@@ -34,7 +34,8 @@ class Needs(enum.Enum):
     DEVICE = enum.auto()
     PEERS = enum.auto()
     PEER_MEMORY = enum.auto()  # Peers on the same host.
-    FUSION = enum.auto()  # Those, and that lowering can tell.
+    FUSION = enum.auto()  # Within a host, those and that lowering can tell.
+    GIN = enum.auto()  # Across hosts, NCCL's GPU-initiated networking.
 
 
 class Check(NamedTuple):

@@ -8,12 +8,15 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import IO, Any
 
 import jax
 from jaxlib import _jax
+
+from jax_ext._testing import hosts as simulated
 
 _PR_SET_PDEATHSIG = 1
 _CPU_DEVICES = 4
@@ -29,14 +32,18 @@ def main(
     `before_ranks` runs once before those start, to fetch files or to refuse bad options.
     """
     parser.add_argument("--ranks", type=positive, help="start this many processes, one device each")
+    parser.add_argument("--hosts", type=positive, help="make the ranks look like so many hosts")
     options = parser.parse_args()
+    if options.hosts and (not options.ranks or options.ranks % options.hosts):
+        parser.error(f"--hosts is {options.hosts}; give --ranks a multiple of that")
     if join():
         example(options)
     elif options.ranks:
         before_ranks(options)
         os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # This process only counts the GPUs.
         gpus = jax.device_count() if jax.default_backend() == "gpu" else 0
-        codes = run(sys.argv, options.ranks, gpus=gpus)
+        hosts = [rank * (options.hosts or 0) // options.ranks for rank in range(options.ranks)]
+        codes = run(sys.argv, options.ranks, gpus=gpus, hosts=hosts if options.hosts else None)
         if any(codes):
             sys.exit(f"The ranks exited with {codes}.")
     else:
@@ -72,10 +79,12 @@ def run(
     deadline_s: float | None = None,
     logs: Sequence[IO[str]] | None = None,
     environment: Mapping[str, str] | None = None,
+    hosts: Sequence[int] | None = None,
 ) -> list[int]:
     """Runs `python ARGUMENTS` once a rank, on the CPU if `gpus` is 0, and returns the exit codes.
 
-    When one rank fails or the deadline passes, the rest are killed.
+    When one rank fails or the deadline passes, the rest are killed. `hosts` puts each rank on a
+    simulated host.
     """
     # Bound until the end, or another program could take the port while the coordinator starts.
     reserved = socket.socket()
@@ -90,9 +99,11 @@ def run(
     settings = {**os.environ, **settings, **(environment or {})}
     end = time.monotonic() + (deadline_s or float("inf"))
     processes: list[subprocess.Popen[bytes]] = []
+    folder = tempfile.TemporaryDirectory()
     try:
-        for rank in range(ranks):
-            place = {"LOCAL_RANKS": f"{port} {ranks} {rank} {rank % max(gpus, 1)}"}
+        places = simulated.environments(hosts, folder.name) if hosts else [{}] * ranks
+        for rank, on_host in enumerate(places):
+            place = on_host | {"LOCAL_RANKS": f"{port} {ranks} {rank} {rank % max(gpus, 1)}"}
             log = logs[rank] if logs else None
             command = [sys.executable, *arguments]
             processes.append(
@@ -107,6 +118,7 @@ def run(
         reserved.close()
         for process in processes:
             process.kill()
+        folder.cleanup()
     return [process.wait() for process in processes]
 
 

@@ -20,7 +20,7 @@ def taken(count):
         # One at a time, or two could each hold a part of what both need.
         with (folder / "door").open("w") as door:
             fcntl.flock(door, fcntl.LOCK_EX)
-            while len(free) > SEATS - count:
+            while len(free) > max(SEATS - count, 0):
                 try:
                     fcntl.flock(free[0], fcntl.LOCK_EX | fcntl.LOCK_NB)
                     free.pop(0)

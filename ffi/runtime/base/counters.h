@@ -13,7 +13,7 @@ struct Counters {
   Counter fault_message_bytes;
   // What its collectives have done. Tests read these to learn which route a call took.
   Counter registrations, table_updates, device_calls, host_calls, captured_calls;
-  Counter calls_aside, switch_calls, rendezvous;
+  Counter calls_aside, switch_calls, staged_calls, rendezvous;
 };
 
 inline Counters counters;

@@ -46,6 +46,12 @@ std::string DescribeFault(uint64_t fault) {
       return "recv_sizes differs from what the ranks send; pass the all_to_all of send_sizes";
     case FaultMessage::kSlicesOverlap:
       return "two slices are sent to the same row of one output; correct output_offsets";
+    case FaultMessage::kNoSuchPeer:
+      return "a put or a signal names a rank outside the team, or with rail_only on another rail";
+    case FaultMessage::kNotDeclared:
+      return "a signal or a context is beyond those declared; raise the count in jax_ext.Gin";
+    case FaultMessage::kNoNetwork:
+      return "it asks for NCCL's ncclGin, and this host has no GIN; check has_network() first";
     default:
       return Concat("it gave up with the unknown code ", unsigned(fault));
   }

@@ -84,6 +84,30 @@ KernelCall::KernelCall(const Attributes& attributes) {
   if (int64_t size = collective->group_size; size < 1 || collective->groups.size() % size != 0) {
     Fail("the stored groups are not of size ", size);
   }
+  collective->is_wide = attributes.Has("wide");
+  collective->only_host = attributes.Has("only_host");
+  ReadStaging(optional_list("gin"), optional_list("staged"));
+}
+
+void KernelCall::ReadStaging(std::span<const int64_t> gin, std::span<const int64_t> staged) {
+  if (!gin.empty()) {
+    if (gin.size() != 6) Fail("attribute 'gin' must have six entries");
+    collective->gin = {int(gin[0]), int(gin[1]), int(gin[2]), int(gin[3]), !!gin[4], !!gin[5]};
+  }
+  for (; !staged.empty(); staged = staged.subspan(4)) {
+    if (staged.size() < 4 || size_t(staged[0]) >= buffer_count_ || staged[1] < 1) {
+      Fail("attribute 'staged' must hold buffers, each with its size and two flags");
+    }
+    collective->staged.push_back({size_t(staged[0]), size_t(staged[1]), !!staged[2], !!staged[3]});
+  }
+  for (const Parameter& parameter : parameters) {
+    auto* map = std::get_if<SharedTensorMapParameter>(&parameter);
+    auto* shared = std::get_if<SharedParameter>(&parameter);
+    if (!map && !shared) continue;
+    const size_t buffer = map ? map->map.buffer : shared->buffer;
+    collective->can_stage &= std::ranges::count(collective->symmetric, int64_t(buffer)) ||
+                             std::ranges::count(collective->staged, buffer, &Staged::buffer);
+  }
 }
 
 void KernelCall::CheckCount(Buffers buffers) const {

@@ -21,8 +21,24 @@ class Attributes {
 // One run's addresses of a call's operands, then of its results.
 using Buffers = std::span<void* const>;
 
+// What a kernel has declared. All zeros if it does not use GIN.
+struct GinNeeds {
+  int contexts = 0, signals = 0, counters = 0, barriers = 0;
+  bool rail_only = false;
+  bool has_links = false;  // It is a built-in collective, whose needs follow from LinkLayout.
+
+  constexpr bool is_declared() const { return contexts; }
+  auto operator<=>(const GinNeeds&) const = default;
+};
+
 class KernelCall {
  public:
+  // A shared buffer that the staged route would move.
+  struct Staged {
+    size_t buffer, bytes;
+    bool is_read, is_written;  // By the kernel, and for whoever takes its results.
+  };
+
   struct Collective {
     std::vector<int64_t> groups;
     int64_t group_size;
@@ -34,6 +50,11 @@ class KernelCall {
     std::vector<int64_t> needs_multimem;  // Shared buffers.
     bool shares_buffers;
     bool uses_multimem = true, uses_peer_atomics = false;
+    bool is_wide = false;  // It never takes the device route, and has a communicator for such.
+    bool only_host = false;
+    GinNeeds gin{};
+    std::vector<Staged> staged{};
+    bool can_stage = true;  // Format 1 did not store its buffers' sizes.
   };
 
   explicit KernelCall(const Attributes& attributes);
@@ -52,6 +73,8 @@ class KernelCall {
   std::optional<Collective> collective;
 
  private:
+  void ReadStaging(std::span<const int64_t> gin, std::span<const int64_t> staged);
+
   std::string digest_, symbol_;
   std::shared_ptr<const std::string> cubin_;
   int64_t capability_;

@@ -29,9 +29,15 @@ struct ncclCommProperties {
   unsigned magic, version;
   int rank, nRanks, devices[2];
   bool deviceApiSupport, multimemSupport;
-  int gin_type, nLsaTeams, unread[2];
+  int ginType, nLsaTeams, unread, railedGinType;
   uint64_t commHash;
   char unread_tail[88];
+};
+
+enum ncclGinConnectionType_t {
+  NCCL_GIN_CONNECTION_NONE,
+  NCCL_GIN_CONNECTION_FULL,
+  NCCL_GIN_CONNECTION_RAIL
 };
 
 struct ncclDevCommRequirements {
@@ -39,8 +45,10 @@ struct ncclDevCommRequirements {
   unsigned magic = NCCL_API_MAGIC, version;
   void* lists[2];
   bool lsaMultimem;
-  int barriers, lsaBarrierCount, unused[4];
-  int gin_contexts = 4, unused_gin[5], gin_traffic_class = NCCL_CONFIG_UNDEF_INT, gin_barriers;
+  int barrierCount, lsaBarrierCount, railGinBarrierCount, unused[3];
+  int ginContextCount = 4, ginSignalCount, ginCounterCount;
+  ncclGinConnectionType_t ginConnectionType;
+  int unused_gin[2], gin_traffic_class = NCCL_CONFIG_UNDEF_INT, worldGinBarrierCount;
   bool gin_strong_signals = true, gin_va_signals = true;
   int gin_stride = 1, unused_tail[9];
 };

@@ -6,9 +6,10 @@
 namespace jax_ext {
 
 void SetPlace(SharedLayout& layout, int rank, const Window& window, uint64_t offset) {
-  layout.addresses[rank] = window.bases[rank] + offset;
-  layout.windows[rank] = window.handle;
-  layout.offsets[rank] = offset;
+  const int at = rank % kMaxRanks;
+  layout.addresses[at] = window.bases[rank] ? window.bases[rank] + offset : nullptr;
+  layout.windows[at] = window.handle;
+  layout.offsets[at] = offset;
 }
 
 bool IsSymmetric(const SharedLayout& layout, int ranks) {

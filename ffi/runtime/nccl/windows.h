@@ -20,9 +20,10 @@ struct Allocation {
 
 struct Window {
   ncclWindow_t handle;
-  std::array<std::byte*, kMaxRanks> bases;  // The allocation each rank gave, as mapped here.
+  std::vector<std::byte*> bases;  // The allocation each rank gave, if it is mapped here.
 };
 
+// `layout` is the page that has the rank.
 void SetPlace(SharedLayout& layout, int rank, const Window& window, uint64_t offset);
 
 // Whether the buffer is at one place in one window on all ranks, as a multimem address requires.

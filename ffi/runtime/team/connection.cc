@@ -2,52 +2,77 @@
 
 #include <algorithm>
 
-#include "ffi/include/jax_ext/abi/workspace_layout.h"
+#include "ffi/runtime/team/reach.h"
+#include "ffi/runtime/team/workspace.h"
 
 namespace jax_ext {
-namespace {
 
-size_t ChannelBytes(const Group& group) {
-  return detail::kBarrierBytes + detail::MailboxBytes(group.properties.nRanks) +
-         sizeof(detail::ProgressCounters);
-}
-
-size_t WorkspaceBytes(const Group& group) { return Connection::kChannels * ChannelBytes(group); }
-
-}  // namespace
-
-std::unique_ptr<Memory> Connection::NewWorkspace(Device& device, const Group& group) {
-  return std::make_unique<Memory>(&device, group.comm ? Memory::kShareable : Memory::kDevice,
-                                  WorkspaceBytes(group), counters.workspace_bytes);
+std::unique_ptr<Memory> Connection::NewWorkspace(Device& device, const Group& group, GinNeeds gin) {
+  return group.NewShareable(
+      device, kChannels * ChannelBytes(group.properties.nRanks, group.near_size(), gin));
 }
 
 Connection::Connection(Device& device, const Group& group, std::unique_ptr<Memory> workspace,
-                       CUstream stream)
-    : device_(device), group_(group), workspace_(std::move(workspace)) {
-  cuda::Zero(workspace_->data(), WorkspaceBytes(group), stream);
+                       CUstream stream, GinNeeds gin)
+    : device_(device),
+      group_(group),
+      gin_(gin),
+      channel_bytes_(ChannelBytes(group.properties.nRanks, group.near_size(), gin)),
+      workspace_(std::move(workspace)) {
+  const Allocation whole = workspace_allocation();
+  cuda::Zero(whole.base, whole.size, stream);
   cuda::Synchronize(stream);
   Metadata metadata{};
   TeamHeader& header = metadata.header;
   header.rank = group.properties.rank, header.size = group.properties.nRanks;
-  header.first_workspace = reinterpret_cast<char*>(workspace_->data());
+  header.first_workspace = reinterpret_cast<char*>(whole.base);
   if (group.comm) {
-    Window window = Register(workspace_allocation(), WorkspaceBytes(group));
+    Window window = Register(whole, whole.size);
     workspace_window_ = window.handle;
     witness_ = window.bases[header.rank];
     witness_id_ = cuda::BufferId(witness_);
-    header.first_workspace = reinterpret_cast<char*>(window.bases[0]);
-    header.workspace_stride = window.bases[1] - window.bases[0];
-    space_ = WindowSpace(header.workspace_stride);
-    space_.Take(0, WorkspaceBytes(group));
-    for (int peer = 0; peer < header.size; ++peer) {
-      if (window.bases[peer] != window.bases[0] + peer * header.workspace_stride) {
+    const auto near = std::span(window.bases).subspan(group.near_first(), group.near_size());
+    if (near.size() > 1) {
+      header.workspace_stride = near[1] - near[0];
+      space_ = WindowSpace(header.workspace_stride);
+      space_.Take(0, whole.size);
+    }
+    header.first_workspace =
+        reinterpret_cast<char*>(uintptr_t(near[0]) - group.near_first() * header.workspace_stride);
+    for (size_t at = 0; at < near.size(); ++at) {
+      if (near[at] != near[0] + at * header.workspace_stride) {
         Fail("this NCCL does not map the ranks at equal distances; upgrade jax_ext");
       }
     }
   }
+  for (int channel = 0; channel < kChannels && gin.is_declared(); ++channel) {
+    const size_t offset = channel * channel_bytes_ + detail::BarrierBytes(group.near_size());
+    const detail::GinState state{workspace_window_, offset,       gin.signals, gin.contexts,
+                                 gin.rail_only,     HasNetwork(), 0,           0};
+    CopyOrZero(&device, whole.base + offset, &state, sizeof state);
+  }
   Channels channels{metadata, metadata};
-  channels[kAside].header.first_workspace += ChannelBytes(group);
+  channels[kAside].header.first_workspace += channel_bytes_;
   AddMetadata({}, channels);
+}
+
+// Within one host only a user's kernel could want it, for NCCL's own calls.
+bool Connection::HasNetwork() const {
+  return gin_.is_declared() && !WhyNoGin(group_.properties, gin_.rail_only) &&
+         (group_.properties.nLsaTeams > 1 || !gin_.has_links);
+}
+
+void Connection::RequireGin(ncclDevCommRequirements& requirements) const {
+  const ncclCommProperties& has = group_.properties;
+  const bool is_full = has.ginType && (!gin_.rail_only || group_.near_size() == 1);
+  const detail::LinkLayout links(has.nRanks);
+  requirements.ginConnectionType = is_full ? NCCL_GIN_CONNECTION_FULL : NCCL_GIN_CONNECTION_RAIL;
+  requirements.ginContextCount = gin_.has_links ? links.contexts() : gin_.contexts;
+  requirements.ginSignalCount =
+      gin_.has_links ? links.signals() : gin_.signals + detail::GinLayout::kBarrierSignals;
+  requirements.ginCounterCount = gin_.counters;
+  requirements.barrierCount = requirements.railGinBarrierCount = gin_.barriers;
+  requirements.worldGinBarrierCount = is_full ? gin_.barriers : 0;
 }
 
 Connection::~Connection() {
@@ -92,6 +117,7 @@ void Connection::CreateDeviceComms(Variant variant) {
     auto requirements = nccl::DefaultRequirements(variant.version);
     requirements.lsaBarrierCount = detail::kMaxTeamBlocks;
     requirements.lsaMultimem = variant.multimem;
+    if (HasNetwork()) RequireGin(requirements);
     nccl::Check(group_.comm, nccl::api().create_device_comm, group_.comm, &requirements,
                 reinterpret_cast<ncclDevComm*>(metadata.device_comm));
     space_.Take(space_.FindGap(WindowSpace::kGranule).value(), WindowSpace::kGranule);
@@ -140,12 +166,13 @@ void Connection::RegisterForNccl(const Allocation& allocation) {
 }
 
 Allocation Connection::workspace_allocation() const {
-  return {workspace_->data(), WorkspaceBytes(group_), 0};
+  return {workspace_->data(), kChannels * channel_bytes_, 0};
 }
 
 Window Connection::Register(const Allocation& allocation, size_t largest) {
+  Window window{nullptr, std::vector<std::byte*>(group_.properties.nRanks)};
+  if (!group_.comm) return window;
   const size_t offset = space_.FindGap(largest).value();
-  Window window{};
   // Without the symmetric flag, which would promise NCCL's own collectives equal offsets.
   nccl::Check(group_.comm, nccl::api().register_window, group_.comm, allocation.base,
               allocation.size, &window.handle, NCCL_WIN_DEFAULT);
@@ -153,7 +180,7 @@ Window Connection::Register(const Allocation& allocation, size_t largest) {
   windows_.try_emplace(window.handle, offset);
   space_.Take(offset, largest);
   ++counters.registrations;
-  for (int peer = 0; peer < group_.properties.nRanks; ++peer) {
+  for (int peer = group_.near_first(); peer < group_.near_first() + group_.near_size(); ++peer) {
     void* address;
     nccl::Check(group_.comm, nccl::api().peer_pointer, window.handle, 0, peer, &address);
     window.bases[peer] = static_cast<std::byte*>(address);
@@ -162,6 +189,7 @@ Window Connection::Register(const Allocation& allocation, size_t largest) {
 }
 
 void Connection::Deregister(const Window& window) {
+  if (!window.handle) return;
   Device::Scope scope(device_);
   Release(window.handle);
   space_.Give(windows_.at(window.handle).offset);

@@ -1,6 +1,7 @@
 // All that one rank has made from a communicator: its workspace, windows and device communicators.
 #pragma once
 
+#include "ffi/runtime/cuda/kernel_call.h"
 #include "ffi/runtime/cuda/memory.h"
 #include "ffi/runtime/nccl/window_space.h"
 #include "ffi/runtime/nccl/windows.h"
@@ -28,11 +29,14 @@ class Connection {
   };
 
   // Apart from the rest, since it can fail on one rank alone.
-  static std::unique_ptr<Memory> NewWorkspace(Device& device, const Group& group);
+  static std::unique_ptr<Memory> NewWorkspace(Device& device, const Group& group,
+                                              GinNeeds gin = {});
 
-  Connection(Device& device, const Group& group, std::unique_ptr<Memory> workspace,
-             CUstream stream);
+  Connection(Device& device, const Group& group, std::unique_ptr<Memory> workspace, CUstream stream,
+             GinNeeds gin = {});
   ~Connection();
+
+  bool CommunicatorLives() const;
 
   // What a kernel needs of a device communicator.
   struct Variant {
@@ -62,10 +66,13 @@ class Connection {
 
   void AddMetadata(Variant variant, Channels channels);
   void Release(ncclWindow_t window);
-  bool CommunicatorLives() const;
+  bool HasNetwork() const;
+  void RequireGin(ncclDevCommRequirements& requirements) const;
 
   Device& device_;
   const Group& group_;
+  const GinNeeds gin_;
+  const size_t channel_bytes_;
   std::unique_ptr<Memory> workspace_;
   struct Registered {
     explicit Registered(size_t offset) : offset(offset) {}

@@ -1,18 +1,12 @@
 #include "ffi/runtime/team/device_route.h"
 
 #include <algorithm>
-#include <bit>
 #include <utility>
 
 #include "ffi/runtime/base/timeout.h"
 
 namespace jax_ext {
 namespace {
-
-// Thrown on every rank alike, so the group can go on.
-struct Refusal : std::runtime_error {
-  using runtime_error::runtime_error;
-};
 
 struct NoRoomForWindow : Refusal {
   using Refusal::Refusal;
@@ -33,8 +27,7 @@ DeviceRoute::DeviceRoute(Device& device, Group& group, const HeapIndex& heap_ind
       heap_index_(heap_index),
       rank_(group.properties.rank),
       size_(group.properties.nRanks),
-      fault_message_(device.faults().NewMessage(rank_)),
-      tables_(TableBackend()),
+      launcher_(device, group),
       stream_(stream) {}
 
 void DeviceRoute::Connect(std::unique_ptr<Memory> workspace) {
@@ -126,19 +119,6 @@ void DeviceRoute::CreateDeviceComm() {
   }
 }
 
-void DeviceRoute::CheckPeerAtomics() {
-  if (!group_.has_peer_atomics) {
-    const bool from_here = std::ranges::all_of(
-        Gather(device_.PciAddress()), [&](uint64_t peer) { return device_.MayUseAtomicsOn(peer); });
-    group_.has_peer_atomics = std::ranges::min(Gather(from_here));
-  }
-  if (*group_.has_peer_atomics) return;
-  Fail<Refusal>(
-      "it has atomics of system scope, which the link between these GPUs does not carry; ",
-      "use loads and stores on peers' memory and device scope on a rank's own, or ",
-      "export a stored program again");
-}
-
 void DeviceRoute::Select(const KernelCall* call) {
   call_ = call;
   fingerprint_ = call ? call->collective->fingerprint : 0;
@@ -205,13 +185,14 @@ void DeviceRoute::FailOutOfStep(Need need) {
 
 void DeviceRoute::Initialize(const KernelCall& call, Buffers buffers, const Capture& capture,
                              uint64_t run, CUstream stream) {
-  // This fails on all ranks alike, so the group can go on.
-  device_.CheckAllBlocksResident(call.Load(device_), call.shape);
   Select(&call);
-  device_.faults().Remember(fault_message_, fingerprint_, call.name);
+  launcher_.Remember(call);
   Join(capture, run, stream, [&] {
-    if (call.collective->uses_peer_atomics) CheckPeerAtomics();
-    if (!ShareBuffers(call, buffers)) return;
+    if (call.collective->uses_peer_atomics) {
+      group_.CheckPeerAtomics(device_, [&](uint64_t word) { return Gather(word); });
+    }
+    if (!call.collective->shares_buffers) return;
+    ShareBuffers(call, buffers);
     shared_in_run_.emplace_back(&call, std::vector(buffers.begin(), buffers.end()));
   });
 }
@@ -234,37 +215,13 @@ void DeviceRoute::ForgetSegment(uint64_t tag) {
   }
 }
 
-bool DeviceRoute::ShareBuffers(const KernelCall& call, Buffers buffers) {
-  bool has_any = false;
-  auto share = [&](size_t buffer) {
-    has_any = true;
+void DeviceRoute::ShareBuffers(const KernelCall& call, Buffers buffers) {
+  launcher_.Publish(call, buffers, variant_.multimem, pass_, stream_, [&](size_t buffer) {
     auto is_in = [&](const auto& list) { return std::ranges::count(list, int64_t(buffer)) > 0; };
     const SharedLayout layout = Share(buffers[buffer], is_in(call.collective->symmetric));
     if (is_in(call.collective->needs_multimem) && !layout.multimem) RefuseMultimem();
-    return layout;
-  };
-  auto publish = [&](const PeerTables::Key& key, std::span<const uint64_t> content) {
-    counters.table_updates += tables_.Update(key, content, pass_);
-  };
-  for (const Parameter& parameter : call.parameters) {
-    if (auto* shared = std::get_if<SharedParameter>(&parameter)) {
-      using Words = std::array<uint64_t, sizeof(SharedLayout) / 8>;
-      publish({buffers[shared->buffer], {}, variant_.multimem},
-              std::bit_cast<Words>(share(shared->buffer)));
-    } else if (auto* shared = std::get_if<SharedTensorMapParameter>(&parameter)) {
-      constexpr size_t kMapWords = kTensorMapBytes / 8;
-      const TensorMapParameter& map = shared->map;
-      SharedLayout layout = share(map.buffer);
-      alignas(64) uint64_t maps[kMaxRanks * kMapWords]{};
-      for (int peer = 0; peer < size_; ++peer) {
-        EncodeWithDriver(map.fields, TensorAddress(map, layout.addresses[peer]),
-                         &maps[peer * kMapWords]);
-      }
-      publish({TensorAddress(map, buffers[map.buffer]), map.fields, variant_.multimem},
-              std::span(maps).first(size_ * kMapWords));
-    }
-  }
-  return has_any;
+    return std::vector{layout};
+  });
 }
 
 void DeviceRoute::RefuseMultimem() const {
@@ -302,9 +259,7 @@ SharedLayout DeviceRoute::ShareFromHeap(void* buffer) {
   for (int peer = 0; peer < size_; ++peer) {
     if (messages[peer].place.window) continue;
     Fail<Refusal>("an operand that must be a symmetric array is not in the symmetric heap on rank ",
-                  peer, ". Make it with jax_ext.symmetric, and pass it to the jitted function and ",
-                  "the kernel as it is. If the kernel updates it, donate it and return the ",
-                  "update, or XLA moves it to a copy");
+                  peer, kHowToStaySymmetric);
   }
   for (int peer = 0; peer < size_; ++peer) {
     if (messages[peer].place == messages[rank_].place) continue;
@@ -341,24 +296,11 @@ void DeviceRoute::Launch(const KernelCall& call, Buffers buffers, Capture* captu
   Select(&call);
   auto* metadata = connection_ ? connection_->FindMetadata(variant_, channel) : nullptr;
   if (!metadata) Fail("it was launched without being initialized");
-  metadata->header.call = fingerprint_;
-  metadata->header.timeout_ns = Timeout().count() * 1e9;
-  metadata->header.fault_message = fault_message_;
   if (capture) capture->Set(this, metadata->hash);
-  launched_ = metadata;
-  call.Launch(device_, buffers, stream, this);
-  ++counters.device_calls;
+  launcher_.Launch(call, buffers, variant_.multimem, *metadata, stream);
 } catch (...) {
   group_.exchange->Abandon();
   throw;
-}
-
-std::span<const std::byte> DeviceRoute::Metadata() const {
-  return std::as_bytes(std::span(launched_, 1)).first(offsetof(Connection::Metadata, hash));
-}
-
-const void* DeviceRoute::Table(void* address, const TensorMapFields* map) const {
-  return tables_.Find({address, map ? std::optional(*map) : std::nullopt, variant_.multimem});
 }
 
 WindowTable::Backend DeviceRoute::WindowBackend() {
@@ -375,18 +317,6 @@ WindowTable::Backend DeviceRoute::WindowBackend() {
             cuda::Synchronize(stream_);
             connection_->Deregister(window);
           },
-  };
-}
-
-PeerTables::Backend DeviceRoute::TableBackend() {
-  return {
-      .allocate =
-          [this](size_t bytes) {
-            table_chunks_.emplace_back(&device_, Memory::kDevice, bytes, counters.workspace_bytes);
-            return reinterpret_cast<uint64_t*>(table_chunks_.back().data());
-          },
-      // On the stream, because earlier runs may still have to read the old value.
-      .write = [this](uint64_t* address, uint64_t value) { cuda::Write(address, value, stream_); },
   };
 }
 

@@ -1,19 +1,15 @@
 // Runs collective kernels for a group whose GPUs can map each other's memory.
 #pragma once
 
-#include <deque>
 #include <set>
 
-#include "ffi/runtime/cuda/fault_reporter.h"
-#include "ffi/runtime/cuda/kernel_call.h"
 #include "ffi/runtime/memory/heap_index.h"
 #include "ffi/runtime/team/capture.h"
-#include "ffi/runtime/team/connection.h"
-#include "ffi/runtime/team/peer_tables.h"
+#include "ffi/runtime/team/team_launcher.h"
 
 namespace jax_ext {
 
-class DeviceRoute final : private Peers {
+class DeviceRoute {
  public:
   // The group must have its exchange.
   DeviceRoute(Device& device, Group& group, const HeapIndex& heap_index, CUstream stream);
@@ -43,9 +39,6 @@ class DeviceRoute final : private Peers {
     uint64_t heap_windows;  // A hash of their tags.
   };
 
-  std::span<const std::byte> Metadata() const override;
-  const void* Table(void* address, const TensorMapFields* map) const override;
-
   // Null stands for the registration of a segment.
   void Select(const KernelCall* call);
   void Join(const Capture& capture, uint64_t run, CUstream stream, auto then);
@@ -58,10 +51,8 @@ class DeviceRoute final : private Peers {
   void CheckRoom(size_t bytes);
   Window Register(const Allocation& allocation);
   void CreateDeviceComm();
-  void CheckPeerAtomics();
   Need FindNeed(const Capture& capture);
-  // Whether the call has any.
-  bool ShareBuffers(const KernelCall& call, Buffers buffers);
+  void ShareBuffers(const KernelCall& call, Buffers buffers);
   SharedLayout Share(void* buffer, bool symmetric);
   SharedLayout ShareFromXla(void* buffer);
   SharedLayout ShareFromHeap(void* buffer);
@@ -71,17 +62,13 @@ class DeviceRoute final : private Peers {
   std::array<Message, kMaxRanks> Rendezvous(Need need, WindowTable::Place place = {});
   std::vector<uint64_t> Gather(uint64_t word);
   WindowTable::Backend WindowBackend();
-  PeerTables::Backend TableBackend();
 
   Device& device_;
   Group& group_;
   const HeapIndex& heap_index_;
   const int rank_, size_;
 
-  // Graphs refer to these, so they outlast a connection.
-  detail::FaultMessage* const fault_message_;
-  std::deque<Memory> table_chunks_;
-  PeerTables tables_;
+  TeamLauncher launcher_;
   std::optional<Connection> connection_;
   std::optional<WindowTable> xla_windows_;
   std::map<uint64_t, Window> heap_windows_;  // By segment tag.
@@ -97,7 +84,6 @@ class DeviceRoute final : private Peers {
   const KernelCall* call_ = nullptr;
   uint64_t fingerprint_ = 0;
   Connection::Variant variant_;
-  const Connection::Metadata* launched_ = nullptr;
   CUstream stream_;
 };
 

@@ -1,5 +1,7 @@
 #include "ffi/runtime/team/group.h"
 
+#include <algorithm>
+
 namespace jax_ext {
 
 Group& Group::Get(const Device& device, ncclComm_t comm) {
@@ -18,6 +20,27 @@ Group& Group::Get(const Device& device, ncclComm_t comm) {
   Group*& group = groups[{device.ordinal(), comm, properties.commHash}];
   if (!group) group = new Group{comm, properties};
   return *group;
+}
+
+std::unique_ptr<Memory> Group::NewShareable(Device& device, size_t bytes) const {
+  return std::make_unique<Memory>(&device, comm ? Memory::kShareable : Memory::kDevice, bytes,
+                                  counters.workspace_bytes);
+}
+
+void Group::CheckPeerAtomics(Device& device,
+                             const std::function<std::vector<uint64_t>(uint64_t)>& gather) {
+  if (!has_peer_atomics) {
+    const auto addresses = gather(device.PciAddress());
+    const bool from_here =
+        std::ranges::all_of(std::span(addresses).subspan(near_first(), near_size()),
+                            [&](uint64_t peer) { return device.MayUseAtomicsOn(peer); });
+    has_peer_atomics = std::ranges::min(gather(from_here));
+  }
+  if (*has_peer_atomics) return;
+  Fail<Refusal>(
+      "it has atomics of system scope, which the link between these GPUs does not carry; ",
+      "use loads and stores on peers' memory and device scope on a rank's own, or ",
+      "export a stored program again");
 }
 
 }  // namespace jax_ext

@@ -3,25 +3,15 @@
 #include <algorithm>
 
 #include "ffi/runtime/base/counters.h"
-#include "ffi/runtime/cuda/fault_reporter.h"
-#include "ffi/runtime/team/compare_calls.h"
 
 namespace jax_ext {
 namespace {
-
-using detail::FaultMessage;
 
 enum Pattern : int64_t { kAllReduce, kReduceScatter, kAllGather, kAllToAll, kPermute };
 
 // In the cubin of every built-in reduction: see ffi/kernels/collectives/elements.cuh.
 constexpr std::string_view kConvert = "jax_ext_convert";
 constexpr size_t kStagingBytes = 32 << 20, kWideBytes = 4;
-
-int Ask(ncclComm_t comm, const auto& function) {
-  int answer;
-  nccl::Check(comm, function, comm, &answer);
-  return answer;
-}
 
 const auto& Reducer(const auto& request) {
   return request.pattern == kAllReduce ? nccl::api().all_reduce : nccl::api().reduce_scatter;
@@ -30,10 +20,11 @@ const auto& Reducer(const auto& request) {
 }  // namespace
 
 struct HostRoute::HostCall {
-  // One for each of the call's arrays.
+  // One for each of the call's arrays, which come first among its buffers. Their results come last.
   static std::vector<HostCall> Read(Words words, Buffers buffers, int ranks, CUstream stream) {
-    const size_t count = buffers.size() / 2, each = 5 + (words[0] == kPermute ? ranks : 0);
-    if (words.size() != count * each || words[0] < kAllReduce || words[0] > kPermute) {
+    const size_t each = 5 + (words[0] == kPermute ? ranks : 0), count = words.size() / each;
+    if (words.size() % each || 2 * count > buffers.size() || words[0] < kAllReduce ||
+        words[0] > kPermute) {
       Fail("the stored host call is malformed");
     }
     std::vector<HostCall> calls;
@@ -41,7 +32,7 @@ struct HostRoute::HostCall {
       calls.push_back({words[0], size_t(words[1]), ncclDataType_t(words[2]), ncclRedOp_t(words[3]),
                        size_t(words[4] % 256), int(words[4] / 256), words.subspan(5, each - 5),
                        static_cast<std::byte*>(buffers[at]),
-                       static_cast<std::byte*>(buffers[count + at]), stream});
+                       static_cast<std::byte*>(buffers[buffers.size() - count + at]), stream});
     }
     return calls;
   }
@@ -60,23 +51,12 @@ struct HostRoute::HostCall {
 HostRoute::HostRoute(Device& device, ncclComm_t comm)
     : device_(device),
       comm_(comm),
-      rank_(Ask(comm, nccl::api().rank)),
-      size_(Ask(comm, nccl::api().ranks)),
-      fault_message_(device.faults().NewMessage(rank_)),
-      compare_calls_(device.Load(
-          {kCompareCallsSymbol, kCompareCallsPtx, kCompareCallsSymbol, 0, kCompareCallsSymbol})),
-      calls_(&device, Memory::kDevice, size_ * sizeof(uint64_t), counters.workspace_bytes),
-      watchdog_(device, *fault_message_, [this](CUstream stream) {
-        uint64_t zero = 0;
-        std::vector<void*> nulls(6, &zero);
-        compare_calls_.Launch({}, nulls.data(), stream);
-      }) {}
+      exchange_(device, comm),
+      rank_(exchange_.rank()),
+      size_(exchange_.size()) {}
 
 void HostRoute::Initialize(const KernelCall& call, Words words, Buffers buffers, CUstream stream) {
-  if (stream_ && stream_ != stream) cuda::Check(cuda::driver().synchronize_context);
-  stream_ = stream;
-  watchdog_.set_timeout(Timeout());
-  device_.faults().Remember(fault_message_, call.collective->fingerprint, call.name);
+  exchange_.Initialize(call, stream);
   if (std::ranges::none_of(HostCall::Read(words, buffers, size_, nullptr), &HostCall::narrow_bytes))
     return;
   call.LoadSibling(device_, kConvert);
@@ -86,8 +66,10 @@ void HostRoute::Initialize(const KernelCall& call, Words words, Buffers buffers,
 
 void HostRoute::Launch(const KernelCall& call, Words words, Buffers buffers, CUstream stream) {
   const auto requests = HostCall::Read(words, buffers, size_, stream);
-  watchdog_.Watch(stream, call.collective->fingerprint, [&] {
-    CompareCalls(call.collective->fingerprint, stream);
+  exchange_.Watch(call, stream, [&] {
+    // NCCL takes each rank's sizes on trust. On the stream, this also covers a graph's replays and
+    // the branches of a `cond`.
+    exchange_.Compare(call, call.collective->fingerprint, stream);
     // NCCL makes one launch of a group, whose end reports the first error inside it.
     nccl::Check(comm_, nccl::api().group_start);
     for (const HostCall& request : requests) {
@@ -107,21 +89,6 @@ void HostRoute::Launch(const KernelCall& call, Words words, Buffers buffers, CUs
     }
   });
   ++counters.host_calls;
-}
-
-// NCCL takes each rank's sizes on trust. This exchange has one size, whatever the ranks call, and
-// it is on the stream, so that it also covers a graph's replays and the branches of a `cond`.
-void HostRoute::CompareCalls(uint64_t fingerprint, CUstream stream) {
-  auto* calls = reinterpret_cast<uint64_t*>(calls_.data());
-  cuda::Write(calls + rank_, fingerprint, stream);
-  nccl::Check(comm_, nccl::api().all_gather, calls + rank_, calls, sizeof fingerprint, ncclUint8,
-              comm_, stream);
-  int ranks = size_;
-  FaultMessage* message = fault_message_;
-  uint64_t fault = fingerprint << FaultMessage::kCallShift | FaultMessage::kOtherCall;
-  uint64_t blame = 1 << FaultMessage::kPeerShift;
-  void* parameters[] = {&calls, &ranks, &fingerprint, &message, &fault, &blame};
-  compare_calls_.Launch({}, parameters, stream);
 }
 
 // NCCL would round 16-bit sums at every hop, and drop NaN from a maximum.

@@ -2,9 +2,7 @@
 // serve, and for reductions in the switch. docs/design/program-format.md has what a call says.
 #pragma once
 
-#include "ffi/runtime/cuda/kernel_call.h"
-#include "ffi/runtime/nccl/api.h"
-#include "ffi/runtime/team/watchdog.h"
+#include "ffi/runtime/team/stream_exchange.h"
 
 namespace jax_ext {
 
@@ -21,19 +19,14 @@ class HostRoute {
  private:
   struct HostCall;
 
-  void CompareCalls(uint64_t fingerprint, CUstream stream);
   void ReduceWidened(const HostCall& request, const LoadedKernel& convert);
   void SendAndReceive(const HostCall& request);
 
   Device& device_;
   ncclComm_t comm_;
-  const int rank_, size_;
-  detail::FaultMessage* const fault_message_;
-  const LoadedKernel& compare_calls_;
-  Memory calls_;  // Each rank's fingerprint.
   std::optional<Memory> staging_;
-  CUstream stream_ = nullptr;  // Of the latest run.
-  Watchdog watchdog_;
+  StreamExchange exchange_;
+  const int rank_, size_;
 };
 
 }  // namespace jax_ext

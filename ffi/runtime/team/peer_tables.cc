@@ -39,7 +39,9 @@ const void* PeerTables::Find(const Key& key) const {
 uint64_t* PeerTables::Reserve(size_t words) {
   constexpr size_t kLineWords = 16;  // Tensor maps need half of this alignment.
   words = (words + kLineWords - 1) / kLineWords * kLineWords;
-  if (free_.size() < words) free_ = {backend_.allocate(kChunkBytes), kChunkBytes / 8};
+  if (const size_t chunk = std::max(words, kChunkBytes / 8); free_.size() < words) {
+    free_ = {backend_.allocate(8 * chunk), chunk};
+  }
   return std::exchange(free_, free_.subspan(words)).data();
 }
 

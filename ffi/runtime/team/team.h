@@ -5,11 +5,9 @@
 
 #include "ffi/runtime/team/device_route.h"
 #include "ffi/runtime/team/host_route.h"
+#include "ffi/runtime/team/staged_route.h"
 
 namespace jax_ext {
-
-// What keeps a communicator with these properties from the device route.
-std::optional<std::string> WhyNoDeviceApi(const ncclCommProperties& has);
 
 class Team {
  public:
@@ -36,15 +34,18 @@ class Team {
   // For a segment that no rank's kernels use any more.
   void ForgetSegment(uint64_t tag);
 
-  // When no program can run. False if a peer has launched a call that needs this team as it is.
+  // When no program can run. False if a peer has launched a call that needs this team as it is, or
+  // may do so without asking.
   bool Leave();
 
  private:
   bool TakesDeviceRoute(CUstream stream);
   void ChooseRoute(CUstream stream);
-  bool TakesHostRoute(const KernelCall& call) const;
-  std::span<const int64_t> HostCalls(const KernelCall& call) const;
-  void LaunchInGraph(const KernelCall& call, Buffers buffers, Capture& capture, CUstream stream);
+  // Once a call that is not wide has settled whether the group takes the device route.
+  enum Route { kDevice, kSwitch, kStaged, kHost };
+  Route RouteOf(const KernelCall& call) const;
+  std::optional<std::string> WhyOnlyHost(const KernelCall& call) const;
+  void CheckCanStage(const KernelCall& call) const;
 
   Device& device_;
   Group& group_;
@@ -53,6 +54,7 @@ class Team {
   // Only this rank's threads take it, so holding it while we wait for other ranks is safe.
   std::mutex mutex_;
   std::optional<DeviceRoute> device_route_;
+  std::optional<StagedRoute> staged_route_;
   std::optional<HostRoute> host_route_;
   CUstream stream_ = nullptr;  // Of the latest run.
 };

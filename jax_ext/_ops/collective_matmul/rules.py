@@ -15,8 +15,8 @@ from jax_ext._base.mesh_types import result_type, vary_alike
 from jax_ext._dispatch.op import define_op
 from jax_ext._dispatch.primitives import Results
 from jax_ext._dispatch.residuals import named
-from jax_ext._dispatch.route import Route
-from jax_ext._ops.collective_matmul import launch, reference
+from jax_ext._dispatch.route import Route, Way
+from jax_ext._ops.collective_matmul import in_parts, launch, reference
 from jax_ext._ops.collective_matmul.reference import ProductParams
 from jax_ext._ops.collectives.peers import Peers, team_of
 
@@ -154,6 +154,7 @@ gather_p = define_op(
     has_work=_has_work,
     why_unsupported=launch.why_unsupported,
     launch=launch.gather,
+    across_hosts=lambda *_, **__: Way(Route.SEPARATE, in_parts.REASON, in_parts.gather),
     fallback=Route.SEPARATE,
     team=team_of,
     batch=_more_rows(bind_gather),
@@ -167,6 +168,7 @@ scatter_p = define_op(
     has_work=_has_work,
     why_unsupported=launch.why_unsupported,
     launch=launch.scatter,
+    across_hosts=lambda *_, **__: Way(Route.SEPARATE, in_parts.REASON, in_parts.scatter),
     fallback=Route.SEPARATE,
     team=team_of,
     batch=_more_rows(lambda x, w, **static: [bind_scatter(x, w, [], **static)]),

@@ -1,7 +1,6 @@
 """Divides a call's arrays among launches."""
 
 import itertools
-import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -10,18 +9,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_ext import _native
 from jax_ext._base.mesh_types import is_partitioned
 from jax_ext._dispatch.primitives import Results
 from jax_ext._dispatch.topology import has_multicast
-from jax_ext._kernel.buffer import Buffer
 from jax_ext._ops.collectives.algorithm import (
-    PACKET_BYTES,
     Algorithm,
     choose_algorithm,
     push_in_rounds,
 )
-from jax_ext._ops.collectives.launch import launch, packets_of
+from jax_ext._ops.collectives.launch import in_packets, launch, packets_of
 from jax_ext._ops.collectives.reference import CollectiveParams, Pattern, mean_scale
 
 _REDUCED = ("float32", "bfloat16", "float16", "int32", "uint32")
@@ -34,29 +30,16 @@ def why_unsupported(x: Any, collective: CollectiveParams) -> str | None:
         return f"the kernel reduces {', '.join(_REDUCED)}, not {x.dtype}"
     if is_partitioned(x):
         return "an Explicit mesh axis splits the operand"
-    if collective.team.size > _native.MAX_RANKS:
-        return f"the kernel takes groups of up to {_native.MAX_RANKS}, not {collective.team.size}"
     return None
 
 
 def with_kernels(arrays: Results, collective: CollectiveParams) -> Results:
-    pattern = collective.pattern
-    if pattern == Pattern.ALL_REDUCE:
+    if collective.pattern == Pattern.ALL_REDUCE:
         return _launch_all(arrays, collective)
-
-    # Each chunk must start on a packet. XLA fuses the padding with the operations around it.
-    def padded(x: jax.Array) -> jax.Array:
-        rows = x.reshape(*x.shape[: pattern.scatters], -1)
-        per_packet = 8 * PACKET_BYTES // Buffer(8, x.dtype).nbytes
-        return jnp.pad(rows, [(0, 0)] * pattern.scatters + [(0, -rows.shape[-1] % per_packet)])
-
-    return [
-        y[..., : math.prod(x.shape[pattern.scatters :])].reshape(collective.result_shape(x.shape))
-        for x, y in zip(arrays, _launch_all([*map(padded, arrays)], collective), strict=True)
-    ]
+    return in_packets(arrays, collective, lambda padded: _launch_all(padded, collective))
 
 
-def _by_kind[K: Hashable](
+def by_kind[K: Hashable](
     arrays: Results, kind: Callable[[jax.Array], K], run: Callable[[K, Results], Results]
 ) -> Results:
     kinds, results = [*map(kind, arrays)], dict[int, jax.Array]()
@@ -73,7 +56,7 @@ def _launch_all(arrays: Results, collective: CollectiveParams) -> Results:
             return _packed if collective.is_distant and collective.pattern.reduces else _pushed
         return _in_switch if _suits_switch(x, collective) else _direct
 
-    return _by_kind(arrays, kind, lambda run, some: run(some, collective))
+    return by_kind(arrays, kind, lambda run, some: run(some, collective))
 
 
 def _algorithm(arrays: Sequence[Any], collective: CollectiveParams) -> Algorithm:
@@ -99,15 +82,21 @@ def _pushed(arrays: Results, collective: CollectiveParams) -> Results:
 def _packed(arrays: Results, collective: CollectiveParams) -> Results:
     """On NCCL's host API, each array would be widened and reduced on its own."""
     plain = replace(collective, tuning=collective.tuning.for_new_arrays())
-    scatters = collective.pattern.scatters
+    return packed(arrays, collective, lambda x: _direct([x], plain)[0])
 
-    def run(_: object, some: Results) -> Results:
-        rows = [x.reshape(*x.shape[:scatters], -1) for x in some]
-        (y,) = _direct([jnp.concatenate(rows, -1)], plain)
-        parts = jnp.split(y, np.cumsum([x.shape[-1] for x in rows[:-1]], dtype=int))
-        return [part.reshape(x.shape[scatters:]) for x, part in zip(some, parts, strict=True)]
 
-    return _by_kind(arrays, lambda x: x.dtype, run)
+def packed(
+    arrays: Results, collective: CollectiveParams, run: Callable[[jax.Array], jax.Array]
+) -> Results:
+    """Runs the collective once for each dtype, on its arrays' chunks laid end to end."""
+
+    def run_together(_: object, some: Results) -> Results:
+        rows = [x.reshape(*x.shape[: collective.pattern.scatters], -1) for x in some]
+        ends = np.cumsum([x.shape[-1] for x in rows[:-1]], dtype=int)
+        parts = zip(some, jnp.split(run(jnp.concatenate(rows, -1)), ends, -1), strict=True)
+        return [part.reshape(collective.result_shape(x.shape)) for x, part in parts]
+
+    return by_kind(arrays, lambda x: x.dtype, run_together)
 
 
 def _suits_switch(x: jax.Array, collective: CollectiveParams) -> bool:

@@ -3,9 +3,11 @@
 import dataclasses
 import functools
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -23,7 +25,7 @@ from jax_ext._ops.collectives.reference import CollectiveParams, Pattern
 # In the order of reduction.cuh, with the values of nccl.h.
 _NCCL_OPERATIONS = {"sum": 0, "max": 2, "min": 3, "mean": 0}
 _NCCL_AVERAGE = 4
-_NCCL_TYPES = {"uint8": 1, "int32": 2, "uint32": 3, "float16": 6, "float32": 7, "bfloat16": 9}
+NCCL_TYPES = {"uint8": 1, "int32": 2, "uint32": 3, "float16": 6, "float32": 7, "bfloat16": 9}
 _ROUTES = np.dtype([("destinations", "i1", 8), ("sources", "i1", 8)])
 _MOST_ELEMENTS = 5
 _BULK_THREADS, _BULK_STAGES, _STAGE_PACKETS = 128, 12, 1024
@@ -32,6 +34,23 @@ _BULK_THREADS, _BULK_STAGES, _STAGE_PACKETS = 128, 12, 1024
 def packets_of(x: Any, pattern: Pattern) -> int:
     """Of one rank's chunk, or for an all-reduce of the whole array."""
     return ceil_div(Buffer(x.shape[pattern.scatters :], x.dtype).nbytes, PACKET_BYTES)
+
+
+def in_packets(
+    arrays: Results, collective: CollectiveParams, run: Callable[[Results], Results]
+) -> Results:
+    """Each chunk must start on a packet. XLA fuses the padding with the operations around it."""
+    scatters = collective.pattern.scatters
+
+    def padded(x: jax.Array) -> jax.Array:
+        rows = x.reshape(*x.shape[:scatters], -1)
+        per_packet = 8 * PACKET_BYTES // Buffer(8, x.dtype).nbytes
+        return jnp.pad(rows, [(0, 0)] * scatters + [(0, -rows.shape[-1] % per_packet)])
+
+    return [
+        y[..., : math.prod(x.shape[scatters:])].reshape(collective.result_shape(x.shape))
+        for x, y in zip(arrays, run([*map(padded, arrays)]), strict=True)
+    ]
 
 
 def launch(
@@ -107,7 +126,7 @@ class _Call:
         return [
             int(pattern),
             x.nbytes // (ranks if pattern.scatters else 1) // element.itemsize,
-            _NCCL_TYPES[wide.name],
+            NCCL_TYPES[wide.name],
             _NCCL_AVERAGE if averages else _NCCL_OPERATIONS[operation],
             element.itemsize + 256 * elements.index(element) if converts else 0,
             *(self.routes["destinations"][:ranks].tolist() if pattern == Pattern.PERMUTE else ()),

@@ -12,17 +12,11 @@ from jax_ext._ops.collectives.reference import CollectiveParams, Pattern
 from jax_ext._ops.collectives.rules import bind_collective
 from jax_ext._ops.collectives.tuning import Tuning, current_tuning
 
-_NAMES = {
-    Pattern.ALL_REDUCE: "psum",
-    Pattern.REDUCE_SCATTER: "psum_scatter",
-    Pattern.ALL_GATHER: "all_gather",
-    Pattern.ALL_TO_ALL: "all_to_all",
-}
-
 
 class Peers(NamedTuple):
     team: Team
     tuning: Tuning
+    is_stage: bool = False  # As a collective's.
 
     @property
     def axes(self) -> frozenset[str]:
@@ -35,7 +29,9 @@ class Peers(NamedTuple):
 
     def run(self, pattern: Pattern, x: jax.Array) -> jax.Array:
         """An unfused collective. Chunks for or from the ranks lie along the first axis."""
-        collective = CollectiveParams(_NAMES[pattern], pattern, self.team, self.tuning)
+        collective = CollectiveParams(
+            pattern.usual_name, pattern, self.team, self.tuning, is_stage=self.is_stage
+        )
         return bind_collective(x, collective, invariant=pattern == Pattern.ALL_REDUCE)
 
 

@@ -26,6 +26,10 @@ class Pattern(enum.IntEnum):
     PERMUTE = 4
 
     @property
+    def usual_name(self) -> str:
+        return ("psum", "psum_scatter", "all_gather", "all_to_all", "ppermute")[self]
+
+    @property
     def reduces(self) -> bool:
         return self in (Pattern.ALL_REDUCE, Pattern.REDUCE_SCATTER)
 
@@ -54,6 +58,9 @@ class CollectiveParams:
     # Lowering sets these, when it has seen the program around the call.
     is_overlapped: bool = False
     is_distant: bool = False  # The ranks are known not to reach each other's memory.
+    is_stage: bool = False  # Of a call across hosts. It is combined with no other.
+    is_anchor: bool = False  # Other stages run beside it.
+    later_ranks: int = 0  # Its result is then gathered among so many.
 
     def __repr__(self) -> str:
         return f"{self.name}({self.team}{f', {self.pairs}' if self.pairs else ''})"
@@ -72,6 +79,10 @@ def with_lax(x: jax.Array, collective: CollectiveParams) -> jax.Array:
             y = mean_with_lax(x, axes, groups)
         case Pattern.ALL_REDUCE:
             y = getattr(lax, collective.name)(y, axes, axis_index_groups=groups)
+        case Pattern.REDUCE_SCATTER if collective.operation != "sum":  # Only a stage is such.
+            terms = lax.all_to_all(y, axes, 0, 0, axis_index_groups=groups)
+            is_mean = collective.operation == "mean"
+            y = (terms / len(terms)).sum(0) if is_mean else getattr(terms, collective.operation)(0)
         case Pattern.REDUCE_SCATTER:
             y = lax.psum_scatter(y, axes, axis_index_groups=groups)
         case Pattern.ALL_GATHER:
@@ -79,7 +90,9 @@ def with_lax(x: jax.Array, collective: CollectiveParams) -> jax.Array:
         case Pattern.ALL_TO_ALL:
             y = lax.all_to_all(y, axes, 0, 0, axis_index_groups=groups)
         case Pattern.PERMUTE:
-            y = _ppermute_in_mesh_order(y, axes, collective.pairs)
+            rows = groups or [range(collective.team.size)]
+            pairs = [(row[a], row[b]) for row in rows for a, b in collective.pairs]
+            y = _ppermute_in_mesh_order(y, axes, pairs)
     return y.astype(x.dtype)
 
 

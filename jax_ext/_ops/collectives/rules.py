@@ -16,9 +16,12 @@ from jax.interpreters import ad
 from jax_ext._base.mesh_types import varying_over
 from jax_ext._dispatch.op import define_op
 from jax_ext._dispatch.primitives import Results
-from jax_ext._dispatch.route import Route
+from jax_ext._dispatch.route import Route, Way
+from jax_ext._dispatch.topology import Hosts
+from jax_ext._ops.collectives import network
 from jax_ext._ops.collectives.dividing import why_unsupported, with_kernels
 from jax_ext._ops.collectives.reference import CollectiveParams, Pattern, with_lax
+from jax_ext._ops.collectives.stages import has_stages, in_stages, small_together
 
 
 def bind_collective(
@@ -106,6 +109,26 @@ def _without_peers(x: jax.Array, *, collective: CollectiveParams, invariant: boo
     return [jnp.zeros_like(x, shape=shape) if _gives_zeros(x, collective) else x.reshape(shape)]
 
 
+def _across_hosts(hosts: Hosts, *types: Any, collective: CollectiveParams, invariant: bool) -> Way:
+    if has_stages(collective, hosts):
+        return Way(
+            Route.SEPARATE,
+            f"it goes in stages, over {len(hosts.blocks)} x {hosts.each} ranks",
+            lambda *arrays, **_: in_stages(
+                arrays, collective, hosts, bind_collective, in_parts=True
+            ),
+        )
+
+    def copies(*arrays: jax.Array, **_: object) -> Results:
+        return small_together(arrays, collective, lambda x: network.copy(x, collective))
+
+    if all(reasons := [network.why_by_nccl(x, collective) for x in types]):
+        return Way(Route.NCCL, str(reasons[0]), copies)
+    return Way(
+        Route.KERNEL, "it needs GIN across hosts; without that NCCL's host API serves", copies
+    )
+
+
 collective_p = define_op(
     "jax_ext.collective",
     result_types=lambda *arrays, **static: [_result_type(x, **static) for x in arrays],
@@ -120,5 +143,6 @@ collective_p = define_op(
     team=lambda collective, invariant: collective.team,
     # The call is the same for both routes. The handler picks one at the group's first run.
     out_of_reach=Route.NCCL,
+    across_hosts=_across_hosts,
     title=lambda collective, invariant: f"jax_ext.{collective.name}",
 )

@@ -32,6 +32,7 @@ class Tuning:
     # The switch spares a third of the bytes, but NCCL's call takes some 15 us longer to begin.
     switch_bytes: int = 8 << 20
     rank_order: bool = False
+    round_per_host: bool = False
 
     @property
     def multiprocessors(self) -> int:
@@ -63,11 +64,12 @@ def collective_tuning(
     overlap_blocks: int | None = None,
     switch_bytes: int | None = None,
     rank_order: bool | None = None,
+    round_per_host: bool | None = None,
 ) -> Iterator[None]:
     """Overrides how the built-in collectives that are traced inside it choose their algorithm.
 
     Every rank must use the same values. None keeps a value. Results do not depend on them, but for
-    those of a sum that is left to the switch.
+    those of a sum that is left to the switch or that spans hosts.
 
     Args:
       file: Values that `python -m jax_ext tune` has written. The other arguments override them.
@@ -85,7 +87,10 @@ def collective_tuning(
       switch_bytes: On GPUs with multimem, `psum` and `pmean` leave float arrays of at least this
         many bytes to NCCL, which can add them in the switch. NCCL then chooses the order and the
         rounding, as it does for `jax.lax.psum`.
-      rank_order: They never do, so that floats are always added in the order of the ranks.
+      rank_order: They never do, and across hosts every term travels by itself. Floats are then
+        always added in the order of the ranks.
+      round_per_host: Across hosts, each host's sum of bfloat16 is rounded before it travels. That
+        is one more rounding, and halves its bytes.
     """
     given = {
         "push_bytes": push_bytes,
@@ -96,6 +101,7 @@ def collective_tuning(
         "overlap_blocks": overlap_blocks,
         "switch_bytes": switch_bytes,
         "rank_order": rank_order,
+        "round_per_host": round_per_host,
     }
     changes = {} if file is None else _read(Path(file))
     changes |= {name: _checked(name, value) for name, value in given.items() if value is not None}

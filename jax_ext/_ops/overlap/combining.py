@@ -77,9 +77,10 @@ def _buckets(steps: Sequence[Step], slots: Slots) -> Iterator[list[Step]]:
     kinds = collections.defaultdict[Any, list[Step]](list)
     for step in steps:
         equation = step.equation
-        kinds[*equation.params.values(), step.is_started, step.is_started and step.position].append(
-            step
-        )
+        # A call across hosts has chosen its stages' sizes.
+        own = equation.params["collective"].is_stage and step
+        when = step.is_started, step.is_started and step.position
+        kinds[*equation.params.values(), *when, own].append(step)
     for alike in kinds.values():
         bucket, total = list[Step](), 0
         for step in sorted(alike, key=span):

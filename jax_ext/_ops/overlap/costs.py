@@ -12,6 +12,7 @@ from jax_ext._dispatch.sharding import batches as batched
 from jax_ext._ops.collective_matmul.rules import gather_p, scatter_p
 from jax_ext._ops.collectives.algorithm import link_bytes
 from jax_ext._ops.collectives.launch import packets_of
+from jax_ext._ops.collectives.reference import Pattern
 from jax_ext._ops.collectives.rules import collective_p
 from jax_ext._ops.collectives.varying import vary_p
 
@@ -34,6 +35,8 @@ def microseconds(equation: JaxprEqn) -> float | None:
     """None for a light equation, which XLA may fuse. 0 for one that nothing should run beside."""
     primitive, params = equation.primitive, equation.params
     types: list[Any] = [x.aval for x in equation.invars]
+    if primitive is collective_p and params["collective"].is_anchor:
+        return block_microseconds(equation) / params["collective"].tuning.overlap_blocks
     if primitive in (collective_p, vary_p):
         return None
     if primitive.name == "dot_general":
@@ -63,6 +66,14 @@ def block_microseconds(equation: JaxprEqn) -> float:
     packets = sum(packets_of(x.aval, collective.pattern) for x in equation.invars)
     sent = link_bytes(collective.pattern, collective.team.size, packets)
     return sent * (_NETWORK_SLOWDOWN if collective.is_distant else 1) / _BLOCK_BYTES
+
+
+def later_block_microseconds(equation: JaxprEqn) -> float:
+    """Likewise, of the gather within a host that follows one along a rail."""
+    ranks, result = equation.params["collective"].later_ranks, equation.outvars[0].aval
+    return (
+        link_bytes(Pattern.ALL_GATHER, ranks, packets_of(result, Pattern.ALL_GATHER)) / _BLOCK_BYTES
+    )
 
 
 def team_blocks(equation: JaxprEqn) -> int:

@@ -38,11 +38,16 @@ class Step:
 
     @functools.cached_property
     def is_started(self) -> bool:
-        return _is_started_kernel(self.equation)
+        """A stage must leave time for the next, so it is placed as if nobody had started it."""
+        is_stage = self.is_collective and self.equation.params["collective"].is_stage
+        return _is_started_kernel(self.equation) and not is_stage
 
     @functools.cached_property
     def is_collective(self) -> bool:
-        return self.equation.primitive is collective_p and compat.is_plain(self.equation)
+        equation = self.equation
+        return (
+            equation.primitive is collective_p and compat.is_plain(equation) and not self.is_anchor
+        )
 
 
 def has_movable(jaxpr: Jaxpr) -> bool:
@@ -62,6 +67,21 @@ def flattened(jaxpr: Jaxpr) -> tuple[list[Step], list[Any]]:
         steps.append(Step(equation, time or 0 if compat.has_effects(equation) else time, anchors))
         anchors += steps[-1].is_anchor
     return steps, _renamed(jaxpr.outvars, names)
+
+
+def in_place_of(step: Step, jaxpr: Jaxpr) -> list[Step]:
+    """The steps of a function that has no anchor, on the step's own operands and results."""
+    names = dict(zip(jaxpr.invars, step.equation.invars, strict=True))
+    equations = [*_inlined(jaxpr, names, step.equation.source_info)]
+    results = dict(zip(_renamed(jaxpr.outvars, names), step.outputs, strict=True))
+    return [
+        Step(
+            x.replace(invars=_renamed(x.invars, results), outvars=_renamed(x.outvars, results)),
+            None,
+            step.position,
+        )
+        for x in equations
+    ]
 
 
 def _is_started(equation: JaxprEqn) -> bool:

@@ -19,6 +19,7 @@ from jax_ext._kernel.started import Started
 from jax_ext._ops.overlap import dataflow
 from jax_ext._ops.overlap.combining import combined
 from jax_ext._ops.overlap.dataflow import Step
+from jax_ext._ops.overlap.staging import with_stages
 from jax_ext._ops.overlap.windows import Schedule
 
 PLATFORMS = ("cuda",)
@@ -40,8 +41,13 @@ def lower_with_overlap(equations: Equations, jaxpr: Jaxpr, values: Sequence[Any]
     def is_distant(team: Team) -> bool:
         return bool(topology.why_out_of_reach(team._replica_groups(mesh), mesh))
 
+    @functools.cache
+    def hosts_of(team: Team) -> topology.Hosts | None:
+        return topology.hosts_of(team._replica_groups(mesh), mesh)
+
     written, results = dataflow.flattened(jaxpr)
-    schedule = Schedule(combined(written, is_distant), _is_on_one_device(context.axis_context))
+    steps, may_overlap = combined(written, is_distant), _is_on_one_device(context.axis_context)
+    schedule = Schedule(with_stages(steps, hosts_of) if may_overlap else steps, may_overlap)
     has_distant = any(
         x.is_collective and x.equation.params["collective"].is_distant for x in schedule.steps
     )

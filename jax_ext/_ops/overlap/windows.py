@@ -67,6 +67,10 @@ class Schedule:
         if not collective.tuning.overlap_blocks or ready >= needed:
             return None
         time = costs.block_microseconds(step.equation) / collective.tuning.overlap_blocks
+        if collective.later_ranks and needed - ready > 1:
+            later = costs.later_block_microseconds(step.equation) / collective.tuning.overlap_blocks
+            latest = bisect.bisect_right(clock, clock[needed] - _MARGIN * later) - 1
+            needed = max(ready + 1, min(latest, needed - 1))
         # Late for a gather and early for the others, so that the larger array lives briefly.
         begin, end = ready, needed
         if collective.pattern == Pattern.ALL_GATHER:

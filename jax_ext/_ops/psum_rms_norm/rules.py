@@ -12,7 +12,7 @@ from jax_ext._base.mesh_types import varying_over
 from jax_ext._dispatch.op import define_op
 from jax_ext._dispatch.primitives import Results
 from jax_ext._dispatch.residuals import named
-from jax_ext._dispatch.route import Route
+from jax_ext._dispatch.route import Route, Way
 from jax_ext._ops.collectives.peers import Peers, team_of
 from jax_ext._ops.collectives.reference import Pattern
 from jax_ext._ops.psum_rms_norm.launch import why_unsupported, with_kernel
@@ -63,6 +63,7 @@ norm_p = define_op(
     launch=with_kernel,
     fallback=Route.SEPARATE,
     team=team_of,
+    across_hosts=lambda *_, **__: Way(Route.SEPARATE, "the sum goes in stages", separately),
     batch=_batch,
     jvp=_jvp,
 )

@@ -1,10 +1,10 @@
-"""The ragged all-to-all and its transpose as rounds of `lax.all_to_all`.
+"""The ragged all-to-all and its transpose as rounds of a plain all-to-all.
 
 `lax.ragged_all_to_all` cannot stand in: XLA has none for the CPU, and refuses it across hosts
 unless a flag is set. Its transpose also loses gradients of rows that were sent twice.
 """
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -28,8 +28,13 @@ class Axis(NamedTuple):
     groups: Any
     size: int
     is_vmap: bool = False  # Then JAX differentiates this code itself, which a loop would prevent.
+    # In the place of lax's all-to-all. It also takes `trade`'s `rows`.
+    all_to_all: Callable[[jax.Array, jax.Array | None], jax.Array] | None = None
 
-    def trade(self, x: jax.Array) -> jax.Array:
+    def trade(self, x: jax.Array, rows: jax.Array | None = None) -> jax.Array:
+        """`rows` has how many rows of each chunk matter: those sent, and below those received."""
+        if self.all_to_all:
+            return self.all_to_all(x, rows)
         return lax.all_to_all(x, self.name, 0, 0, axis_index_groups=self.groups)
 
 
@@ -82,7 +87,9 @@ def _move(
 ) -> jax.Array:
     def one_round(number: Any, target: jax.Array) -> jax.Array:
         positions = number * share + jnp.arange(share, dtype=np.int32)
-        rows = axis.trade(source[leaving.rows(positions, 0)]).astype(target.dtype)
+        totals = jnp.stack([runs.sizes.sum(1, dtype=np.int32) for runs in (leaving, arriving)])
+        counts = jnp.clip(totals - number * share, 0, share).astype(np.int32)
+        rows = axis.trade(source[leaving.rows(positions, 0)], counts).astype(target.dtype)
         places = target.at[arriving.rows(positions, len(target))]
         return places.add(rows, mode="drop") if add else places.set(rows, mode="drop")
 

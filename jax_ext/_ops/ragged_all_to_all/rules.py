@@ -14,9 +14,10 @@ from jax.interpreters import ad
 from jax_ext._base.mesh_types import result_type, vary_alike
 from jax_ext._dispatch.op import define_op
 from jax_ext._dispatch.primitives import Results
-from jax_ext._dispatch.route import Route
+from jax_ext._dispatch.route import Route, Way
+from jax_ext._dispatch.topology import Hosts
 from jax_ext._ops.collectives.peers import Peers, team_of
-from jax_ext._ops.ragged_all_to_all import launch, reference
+from jax_ext._ops.ragged_all_to_all import launch, network, reference
 from jax_ext._ops.ragged_all_to_all.reference import Axis
 
 
@@ -41,6 +42,20 @@ def _send_composed(
 
 def _fetch_composed(source: jax.Array, *slices: jax.Array, peers: Peers, rows: int) -> Results:
     return [reference.fetch(source, slices, _axis(peers), rows)]
+
+
+def _send_across(hosts: Hosts, *_: Any, peers: Peers) -> Way:
+    def send(operand: jax.Array, output: jax.Array, *slices: jax.Array, **_: object) -> Results:
+        return [reference.send(operand, output, slices, network.axis_of(peers, hosts))]
+
+    return Way(Route.SEPARATE, network.REASON, send)
+
+
+def _fetch_across(hosts: Hosts, *_: Any, peers: Peers, rows: int) -> Way:
+    def fetch(source: jax.Array, *slices: jax.Array, **_: object) -> Results:
+        return [reference.fetch(source, slices, network.axis_of(peers, hosts), rows)]
+
+    return Way(Route.SEPARATE, network.REASON, fetch)
 
 
 def _send_jvp(primals: Results, tangents: Sequence[Any], *, peers: Peers) -> Any:
@@ -84,6 +99,7 @@ send_p = define_op(
     has_work=lambda operand, output, *_, peers: bool(operand.size and output.size),
     why_unsupported=launch.why_no_send,
     launch=launch.send,
+    across_hosts=_send_across,
     fallback=Route.SEPARATE,
     team=team_of,
     jvp=_send_jvp,
@@ -98,6 +114,7 @@ fetch_p = define_op(
     has_work=lambda source, *_, peers, rows: bool(source.size and rows),
     why_unsupported=launch.why_no_fetch,
     launch=launch.fetch,
+    across_hosts=_fetch_across,
     fallback=Route.SEPARATE,
     team=team_of,
     jvp=_fetch_jvp,

@@ -14,6 +14,9 @@ struct FaultMessage {
     kSliceOutOfBounds,
     kOtherReceiveSizes,
     kSlicesOverlap,
+    kNoSuchPeer,
+    kNotDeclared,
+    kNoNetwork,
   };
   static constexpr int kPeerShift = 8, kCallShift = 32;
 

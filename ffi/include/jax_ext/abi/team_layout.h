@@ -6,7 +6,9 @@
 
 namespace jax_ext::detail {
 
+// Of a team on the device route, and of one page of a larger team's barriers and tables.
 constexpr int kMaxRanks = 8;
+constexpr int Pages(int ranks) { return (ranks + kMaxRanks - 1) / kMaxRanks; }
 constexpr int kMaxTeamBlocks = 1024;
 
 // In a `Team` the ncclDevComm follows directly. Its size depends on NCCL's version.
@@ -15,7 +17,7 @@ struct TeamHeader {
   unsigned call;  // Equal on ranks that run the same kernel on the same shapes.
   unsigned reserved;
   unsigned long long timeout_ns;
-  char* first_workspace;  // Rank 0's, as mapped here. The others follow at equal distances.
+  char* first_workspace;  // Where rank 0's would be mapped. Others follow at equal distances.
   unsigned long long workspace_stride;
   FaultMessage* fault_message;
 };
@@ -26,8 +28,10 @@ struct alignas(128) BarrierState {
   unsigned rounds[kMaxRanks];              // One copy for each thread that takes part.
 };
 constexpr unsigned long long kBarrierBytes = kMaxTeamBlocks * sizeof(BarrierState);
+// With `near` ranks that reach each other by pointer.
+constexpr unsigned long long BarrierBytes(int near) { return Pages(near) * kBarrierBytes; }
 
-// Where a shared buffer is on each rank. It lies in device memory, so that a launch which was
+// Where a shared buffer is on a page of ranks. It lies in device memory, so that a launch which was
 // captured in a graph can follow a peer's buffer when that moves.
 struct SharedLayout {
   void* addresses[kMaxRanks];

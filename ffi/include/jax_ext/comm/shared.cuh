@@ -15,16 +15,18 @@ struct TensorMap;
 template <typename T>
 class Shared {
  public:
-  // The buffer of `rank`, which may be this one.
+  // The buffer of `rank`, which may be this one. Null unless `team.reaches(rank)`.
   __device__ __forceinline__ T* on(int rank) const {
-    return static_cast<T*>(read(layout_->addresses[rank]));
+    return static_cast<T*>(read(page(rank).addresses[place(rank)]));
   }
 
   // The same place, as NCCL's device API names it. Both may differ from rank to rank.
   __device__ __forceinline__ ncclWindow_vidmem* window(int rank) const {
-    return static_cast<ncclWindow_vidmem*>(read(layout_->windows[rank]));
+    return static_cast<ncclWindow_vidmem*>(read(page(rank).windows[place(rank)]));
   }
-  __device__ __forceinline__ size_t offset(int rank) const { return layout_->offsets[rank]; }
+  __device__ __forceinline__ size_t offset(int rank) const {
+    return page(rank).offsets[place(rank)];
+  }
 
   // The address for multimem instructions. It is null, on all ranks alike, if the hardware has
   // none or the ranks' buffers are not at one offset in one window. With multimem=True in
@@ -35,6 +37,13 @@ class Shared {
   }
 
  private:
+  __device__ __forceinline__ const detail::SharedLayout& page(unsigned rank) const {
+    return layout_[rank / detail::kMaxRanks];
+  }
+  static __device__ __forceinline__ unsigned place(unsigned rank) {
+    return rank % detail::kMaxRanks;
+  }
+
   // Not volatile, so the compiler may hoist it out of a loop.
   static __device__ __forceinline__ void* read(void* const& entry) {
     void* pointer;

@@ -6,20 +6,27 @@
 
 namespace jax_ext::detail {
 
+// The ranks that pass a barrier. With `has_pages` they may be more than kMaxRanks.
+struct Near {
+  int first, size;
+  bool has_pages;
+};
+
 // `Team` without the ncclDevComm, whose headers take seconds to compile.
 struct BasicTeam : TeamHeader {
   // A barrier between the blocks that have this block's index on each rank. All of a block's
   // threads call it. What they read or wrote before it, on any rank, precedes what they do after.
   // That includes TMA stores for which tma_store_wait has returned.
-  __device__ __forceinline__ void sync() const {
+  __device__ __forceinline__ void sync() const { sync(all()); }
+  __device__ __forceinline__ void sync(Near near) const {
     fence_tma();
-    barrier<true>();
+    barrier<true>(near);
     fence_tma();
   }
 
   // A faster barrier, which does not publish this kernel's writes. Afterwards every rank's kernel
   // has started, so its buffers are ready, and has finished the loads whose values it used.
-  __device__ __forceinline__ void sync_relaxed() const { barrier<false>(); }
+  __device__ __forceinline__ void sync_relaxed() const { barrier<false>(all()); }
 
   // Sets a counter, which may be in a peer's memory. All of a block's threads call it. What they
   // read or wrote before it precedes what a block does after its `wait` for this value.
@@ -62,7 +69,6 @@ struct BasicTeam : TeamHeader {
   // In place of a barrier, for a block that cannot go on. Its twins then give up too.
   __device__ __forceinline__ void fail(unsigned cause) const;
 
- private:
   __device__ __forceinline__ void give_up(unsigned cause, int peer) const {
     volatile FaultMessage& message = *fault_message;
     // Another block of this rank may know the reason itself.
@@ -82,9 +88,9 @@ struct BasicTeam : TeamHeader {
   }
 
   template <bool kRelease>
-  __device__ __forceinline__ void barrier() const;
+  __device__ __forceinline__ void barrier(Near near) const;
 
-  friend class SplitBarrier;
+  __device__ __forceinline__ Near all() const { return {0, size, false}; }
 };
 
 // The team's barrier in two halves, so that a block can work in between. All of its threads call
@@ -93,17 +99,19 @@ class SplitBarrier {
  public:
   // It serves for any number of rounds, if the block uses no other meanwhile.
   __device__ __forceinline__ explicit SplitBarrier(const BasicTeam& team)
-      : team_(team), peer_(team.thread()) {
+      : SplitBarrier(team, team.all()) {}
+  __device__ __forceinline__ SplitBarrier(const BasicTeam& team, Near near)
+      : team_(team), near_(near), peer_(near.first + team.thread()) {
     // The count lives on the device, so a graph's replays advance it too.
-    if (takes_part()) round_ = state(team.rank).rounds[peer_];
+    if (takes_part()) round_ = rounds();
   }
 
   template <bool kRelease>
   __device__ __forceinline__ void arrive(bool has_failed = false) {
     if (!takes_part()) return;
-    state(team_.rank).rounds[peer_] = ++round_;
+    rounds() = ++round_;
     if (kRelease) asm volatile("fence.acq_rel.sys;" ::: "memory");
-    asm volatile("st.relaxed.sys.global.u64 [%0], %1;" ::"l"(&state(peer_).arrivals[team_.rank]),
+    asm volatile("st.relaxed.sys.global.u64 [%0], %1;" ::"l"(&arrival(peer_, team_.rank)),
                  "l"(uint64_t(has_failed ? ~team_.call : team_.call) << 32 | round_)
                  : "memory");
   }
@@ -114,7 +122,7 @@ class SplitBarrier {
     for (unsigned polls = 1;; ++polls) {
       asm volatile("ld.acquire.sys.global.u64 %0, [%1];"
                    : "=l"(arrival)
-                   : "l"(&state(team_.rank).arrivals[peer_])
+                   : "l"(&this->arrival(team_.rank, peer_))
                    : "memory");
       // A peer is at most one round behind or ahead, so this holds when the count wraps too.
       if (unsigned(arrival) != round_ - 1) break;
@@ -125,25 +133,36 @@ class SplitBarrier {
   }
 
  private:
-  // Lanes of one warp, which signal all their peers before any of them waits.
+  // The lanes of a warp signal all their peers before any of them waits.
   __device__ __forceinline__ bool takes_part() const {
-    return peer_ < team_.size && peer_ != team_.rank;
+    return peer_ < near_.first + near_.size && peer_ != team_.rank;
   }
 
-  __device__ __forceinline__ BarrierState& state(int rank) const {
+  __device__ __forceinline__ BarrierState& state(int owner, int rank) const {
     const int block = (blockIdx.z * gridDim.y + blockIdx.y) * gridDim.x + blockIdx.x;
-    return reinterpret_cast<BarrierState*>(team_.workspace(rank))[block];
+    const int page = near_.has_pages ? unsigned(rank - near_.first) / kMaxRanks : 0;
+    return reinterpret_cast<BarrierState*>(team_.workspace(owner))[page * kMaxTeamBlocks + block];
+  }
+  __device__ __forceinline__ int place(int rank) const {
+    return near_.has_pages ? unsigned(rank - near_.first) % kMaxRanks : rank;
+  }
+  __device__ __forceinline__ unsigned long long& arrival(int owner, int rank) const {
+    return state(owner, rank).arrivals[place(rank)];
+  }
+  __device__ __forceinline__ unsigned& rounds() const {
+    return state(team_.rank, peer_).rounds[place(peer_)];
   }
 
   const BasicTeam& team_;
+  Near near_;
   int peer_;
   unsigned round_ = 0;
 };
 
 template <bool kRelease>
-__device__ __forceinline__ void BasicTeam::barrier() const {
+__device__ __forceinline__ void BasicTeam::barrier(Near near) const {
   __syncthreads();
-  SplitBarrier halves(*this);
+  SplitBarrier halves(*this, near);
   halves.arrive<kRelease>();
   halves.wait();
   __syncthreads();
