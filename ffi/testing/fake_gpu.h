@@ -40,7 +40,7 @@ struct Machine {
   bool has_multimem = false, refuses_multimem = false;
   size_t window_space = 80ull << 30;
   int hosts = 1;
-  int gin_back_end = 0;  // As NCCL numbers them.
+  int gin_back_end = 0;                          // As NCCL numbers them.
   bool has_only_rails = false, gathers = false;  // With `gathers`, ncclAllGather moves words.
 };
 inline std::atomic<bool> has_peer_atomics;

@@ -16,7 +16,7 @@ StoredAttributes WithGin(int64_t bytes, Words gin = {1, 3, 0, 0, 0, 0}) {
   return bytes ? With(With(call, "symmetric", Words{}), "staged", Words{0, bytes, 1, 1}) : call;
 }
 
-void Run(Runtime::Token runtime, ncclComm_t comm, const StoredAttributes& call, void* buffer) {
+void RunOn(Runtime::Token runtime, ncclComm_t comm, const StoredAttributes& call, void* buffer) {
   Program program(std::move(runtime), 0, comm);
   program.Append(call, {buffer});
   RunStages(program);
@@ -47,7 +47,7 @@ TEST(Staged, TablesHaveEveryRankAndPointersToTheNearOnes) {
       }
       ++static_cast<char*>(pages[rank / kMaxRanks].addresses[rank % kMaxRanks])[99];
     };
-    Run(runtime, comm, WithGin(100), buffer.data());
+    RunOn(runtime, comm, WithGin(100), buffer.data());
     EXPECT_EQ(buffer[99], 8);
     EXPECT_EQ(fake_gpu::required.ginConnectionType, NCCL_GIN_CONNECTION_FULL);
     EXPECT_EQ(fake_gpu::required.ginSignalCount, 5);
@@ -59,7 +59,7 @@ TEST(Staged, KnownCallsDoNotMeetAndKeepTheirArena) {
   OnHosts(2, {.hosts = 2, .gin_back_end = kProxy}, [&](auto runtime, ncclComm_t comm, int rank) {
     std::vector<char> buffer(9 * kMiB);
     auto arena_of = [&](size_t bytes) {
-      Run(runtime, comm, WithGin(bytes), buffer.data());
+      RunOn(runtime, comm, WithGin(bytes), buffer.data());
       return std::get<1>(fake_gpu::copies.back());
     };
     void* const first = arena_of(100);
@@ -79,7 +79,8 @@ TEST(Staged, TheRuntimeStaysWhilePeersMayCountOnIt) {
   OnRanks(2, [&](int rank) {
     char buffer[8];
     Runtime::Token kept = rank ? processes[rank].Acquire() : nullptr;
-    for (int run = 0; run < 3; ++run) Run(processes[rank].Acquire(), comms[rank], WithGin(8), buffer);
+    for (int run = 0; run < 3; ++run)
+      RunOn(processes[rank].Acquire(), comms[rank], WithGin(8), buffer);
   });
   EXPECT_EQ(counters.runtimes, 2);
   for (ncclComm_t comm : comms) fake_gpu::Destroy(comm);
@@ -91,9 +92,9 @@ TEST(Staged, AllRanksHearThatOneIsFullAndGoOn) {
   OnHosts(3, {.hosts = 3, .gin_back_end = kProxy}, [](auto runtime, ncclComm_t comm, int rank) {
     char buffer[8];
     fake_gpu::is_full = rank == 1;
-    EXPECT_TRUE(FailsWith("no room", [&] { Run(runtime, comm, WithGin(8), buffer); }));
+    EXPECT_TRUE(FailsWith("no room", [&] { RunOn(runtime, comm, WithGin(8), buffer); }));
     fake_gpu::is_full = false;
-    Run(runtime, comm, WithGin(8), buffer);
+    RunOn(runtime, comm, WithGin(8), buffer);
   });
 }
 
@@ -101,7 +102,7 @@ TEST(Staged, DifferentNewCallsAreAnErrorOnAllRanks) {
   OnHosts(2, {.hosts = 2, .gin_back_end = kProxy}, [](auto runtime, ncclComm_t comm, int rank) {
     char buffer[16];
     EXPECT_TRUE(FailsWith("different collective",
-                          [&] { Run(runtime, comm, WithGin(8 + rank), buffer); }));
+                          [&] { RunOn(runtime, comm, WithGin(8 + rank), buffer); }));
   });
 }
 
@@ -110,9 +111,9 @@ TEST(Staged, SymmetricArraysAreNotCopiedAndTheirWindowsGoWithThem) {
   OnHosts(2, {.hosts = 2, .gin_back_end = kProxy}, [&](auto runtime, ncclComm_t comm, int rank) {
     char elsewhere[8];
     EXPECT_TRUE(FailsWith("not in the symmetric heap",
-                          [&] { Run(runtime, comm, WithGin(0), elsewhere); }));
+                          [&] { RunOn(runtime, comm, WithGin(0), elsewhere); }));
     auto block = InNewSegment(*runtime, messages, rank);
-    for (int run = 0; run < 2; ++run) Run(runtime, comm, WithGin(0), block->address(0));
+    for (int run = 0; run < 2; ++run) RunOn(runtime, comm, WithGin(0), block->address(0));
     EXPECT_TRUE(fake_gpu::copies.empty());
   });
 }
@@ -126,9 +127,9 @@ TEST(Staged, ARefusalNamesTheSettingToChange) {
   for (const auto& [machine, words] : cases) {
     OnHosts(4, machine, [&](auto runtime, ncclComm_t comm, int) {
       char buffer[8];
-      EXPECT_TRUE(FailsWith(words, [&] { Run(runtime, comm, WithGin(8), buffer); }));
+      EXPECT_TRUE(FailsWith(words, [&] { RunOn(runtime, comm, WithGin(8), buffer); }));
       if (!machine.has_only_rails) return;
-      Run(runtime, comm, WithGin(8, {1, 3, 0, 2, 1, 0}), buffer);
+      RunOn(runtime, comm, WithGin(8, {1, 3, 0, 2, 1, 0}), buffer);
       EXPECT_EQ(fake_gpu::required.ginConnectionType, NCCL_GIN_CONNECTION_RAIL);
       EXPECT_EQ(fake_gpu::required.worldGinBarrierCount, 0) << "NCCL would refuse it";
     });
@@ -138,7 +139,7 @@ TEST(Staged, ARefusalNamesTheSettingToChange) {
 TEST(Staged, OneHostNeedsNoNetwork) {
   OnHosts(9, {}, [](auto runtime, ncclComm_t comm, int) {
     char buffer[8];
-    Run(runtime, comm, WithGin(8), buffer);
+    RunOn(runtime, comm, WithGin(8), buffer);
     EXPECT_EQ(fake_gpu::required.ginConnectionType, NCCL_GIN_CONNECTION_NONE);
   });
 }
