@@ -63,6 +63,7 @@ nav:
       - docs/guides/kernel-rules.md
       - docs/guides/checking-and-tuning.md
       - docs/guides/writing-collective-kernels.md
+      - docs/guides/several-hosts.md
       - docs/guides/im2col.md
       - docs/guides/memory.md
       - docs/guides/ahead-of-time.md
@@ -83,6 +84,7 @@ nav:
       - docs/design/fp8.md
       - docs/design/collectives.md
       - docs/design/overlap.md
+      - docs/design/hosts.md
       - docs/design/fused-kernels.md
       - docs/design/program-format.md
   - Project:

@@ -21,6 +21,7 @@ from jax_ext._memory import views
 _INSTALL = "install jax_ext's cuda13 extra: pip install '.[cuda13]' in its source folder"
 _INSTALL_DRIVER = "install NVIDIA's driver 580 or later; start a container with --gpus all"
 _OLDEST_CUDA = 13000
+_GIN_BACK_ENDS = {2: "the proxy", 3: "GDAKI", 4: "GPI"}
 _JAX_RANGE = (0, 11, 2), (0, 13)
 # Settings that cost something: the value that does, or None for any, and what.
 _COSTLY_SETTINGS = {
@@ -28,6 +29,7 @@ _COSTLY_SETTINGS = {
     "NCCL_CUMEM_ENABLE": ("0", "the collective kernels"),
     "NCCL_P2P_DISABLE": ("1", "the collective kernels"),
     "NCCL_HOSTID": (None, "the fused kernels, and collectives in command buffers"),
+    "NCCL_GIN_ENABLE": ("0", "our kernels between hosts"),
     "NCCL_NVLS_ENABLE": ("0", "multimem"),
 }
 
@@ -161,12 +163,13 @@ def _nccl(gpus: list[Any]) -> Iterator[Finding]:
             yield Finding("NCCL", f"{nccl}, headers {topology.dotted(nccl_header_version())}")
             if gpus:
                 yield from _nccl_support(nccl.path, gpus[: _native.MAX_RANKS])
+                yield from _network(nccl.path, gpus)
                 return
         else:
             problem, _, fix = reason.partition("; ")
             fix += ", and check that LD_LIBRARY_PATH and LD_PRELOAD bring in no other"
             yield Finding("NCCL", f"{nccl}: {problem}", "MISSING", fix)
-    for topic in ("device API", "multimem"):
+    for topic in ("device API", "multimem", "GIN"):
         yield Finding(topic, "unknown until there are a GPU and an NCCL to ask", "note")
 
 
@@ -195,6 +198,31 @@ def _nccl_support(library: str, gpus: list[Any]) -> Iterator[Finding]:
     else:
         fix = "use several GPUs on an NVSwitch, with Fabric Manager and without NCCL_NVLS_ENABLE=0"
         yield Finding("multimem", "absent; only your own kernels can need it", "note", fix)
+
+
+def _network(library: str, gpus: list[Any]) -> Iterator[Finding]:
+    """A job within one host needs none of this, so nothing counts as missing."""
+    if any(map(libraries.is_exclusive, gpus)):
+        yield Finding(
+            "GIN", "unknown in exclusive compute mode", "note", "run selftest across hosts"
+        )
+        return
+    ordinals = [views.ordinal(gpu) for gpu in gpus]
+    try:
+        answer = nccl_probe.ask(library, ordinals * (2 if len(gpus) == 1 else 1), with_cards=True)
+    except RuntimeError as error:
+        yield Finding("GIN", str(error), "note", "run with NCCL_DEBUG=INFO to see where NCCL stops")
+        return
+    if answer.why_no_gin:
+        problem, _, fix = answer.why_no_gin.rpartition("; ")
+        text = f"{problem}. Without it, collectives use NCCL's host API between hosts"
+        yield Finding("GIN", text, "note", fix)
+    else:
+        reach = "any two ranks" if answer.gin_joins_rails else "only the ranks of a rail"
+        yield Finding("GIN", f"by {_GIN_BACK_ENDS[answer.gin_back_end]}; it connects {reach}")
+    near = max(len(gpus) // max(answer.lsa_teams, 1), 1)
+    text = f"on hosts like this, an LSA team has {near} rank(s), and the world has {near} rail(s)"
+    yield Finding("teams", text)
 
 
 def _shared_memory() -> Finding:

@@ -19,17 +19,23 @@ _OFF_LOOPBACK = ("NCCL_COMM_ID", "NCCL_NET", "NCCL_SOCKET_FAMILY")
 class Answer(NamedTuple):
     why_no_device_api: str | None
     has_multimem: bool
-    why_no_gin: str | None
-    gin_back_end: int
-    gin_joins_rails: bool
-    lsa_teams: int
+    why_no_gin: str | None = None
+    gin_back_end: int = 0
+    gin_joins_rails: bool = False
+    lsa_teams: int = 1
 
 
-def ask(library: str, ordinals: Sequence[int]) -> Answer:
-    """For a communicator with one rank an ordinal. Raises RuntimeError if NCCL does not answer."""
+def ask(library: str, ordinals: Sequence[int], *, with_cards: bool = False) -> Answer:
+    """For a communicator with one rank an ordinal. Raises RuntimeError if NCCL does not answer.
+
+    Only `with_cards` does NCCL open the network cards, which it must to tell of GIN.
+    """
     settings = {name: value for name, value in os.environ.items() if name not in _OFF_LOOPBACK}
     settings |= processes.nccl_settings(share_a_gpu=len(set(ordinals)) < len(ordinals))
-    settings["NCCL_NET_PLUGIN"] = "none"
+    if with_cards:
+        settings["NCCL_IB_DISABLE"] = os.environ.get("NCCL_IB_DISABLE", "0")
+    else:
+        settings["NCCL_NET_PLUGIN"] = "none"
     settings["PYTHONPATH"] = os.pathsep.join(sys.path)  # So that it finds this very package.
     command = [sys.executable, "-P", "-m", __name__, library, *map(str, ordinals)]
     try:

@@ -11,11 +11,15 @@ import jax
 import jax.numpy as jnp
 from jax import P
 from kernel.test_im2col import PLANE, from_next_rank, gather
+from ring_across_hosts import ring_put
 from support.arrays import small_operands
 from support.kernels import GATHERED, gather_rows, reverse_grid, saxpy
 
 import jax_ext
 from jax_ext import _native
+from jax_ext._ops.collectives import network
+from jax_ext._ops.collectives.reference import CollectiveParams, Pattern
+from jax_ext._ops.collectives.tuning import Tuning
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 TARGETS = ["jax_ext_launch", "jax_ext_collective", "jax_ext_uncaptured_collective"]
@@ -87,6 +91,16 @@ def overlapped(mesh):
     return jax.shard_map(on_each, mesh=mesh, in_specs=(P("x"), P()), out_specs=P("x"))
 
 
+def across_hosts(mesh):
+    """Kernels with GIN: a user's, and the built-in collectives' own."""
+
+    def on_each(x):
+        gather = CollectiveParams("all_gather", Pattern.ALL_GATHER, jax_ext.Team("x"), Tuning())
+        return [ring_put(x, axis_name="x"), network.copy(x, gather).reshape(-1, x.shape[1])]
+
+    return jax.shard_map(on_each, mesh=mesh, in_specs=P("x"), out_specs=P("x"))
+
+
 def structs(table, bias):
     """A struct with a tensor map and an offset, a zeroed output, and a cooperative launch."""
     return reverse_grid(gather_rows(table, bias).ravel())
@@ -120,6 +134,7 @@ if __name__ == "__main__":
         ("symmetric", export(sum_in_the_heap(mesh), x)),
         ("checked", export(checked(mesh), x, w)),
         ("overlapped", export(overlapped(mesh), x, w)),
+        ("across_hosts", export(across_hosts(mesh), x)),
         ("structs", export(structs, *GATHERED.operands)),
     ]:
         if not (path := folder / f"{name}.gz").exists():

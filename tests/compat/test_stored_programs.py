@@ -46,6 +46,7 @@ def expected_on_ranks():
         ("checked", 2),
         ("structs", 2),
         ("overlapped", 2),
+        ("across_hosts", 2),
     ],
 )
 def test_fixtures_open(name, since):
@@ -117,11 +118,22 @@ def run_fixtures():
         rows = np.tile(total[:3], (RANKS, 1))
         want = [jnp.bfloat16(x @ w), together[1], together[0], rows, 3 * x]
         assert_shards(jax.jit(exported.call)(*on_mesh(mesh)), want)
+    run_fixtures_with_gin()
+
+
+def run_fixtures_with_gin():
+    forbid_compiling()
+    x, _ = on_mesh(world())
+    shifted = np.roll(OPERANDS[0], len(x) // RANKS, 0)
+    for exported in stored("across_hosts", since=2):
+        assert_shards(jax.jit(exported.call)(x), [shifted, np.tile(OPERANDS[0], (RANKS, 1))])
+    assert _native.counters()["staged_calls"]
 
 
 @pytest.mark.gpu
-def test_fixtures_run(run_ranks, tmp_path):
-    run_ranks(run_fixtures, RANKS, environment={"JAX_EXT_CACHE_DIR": str(tmp_path / "empty")})
+@pytest.mark.parametrize(("body", "hosts"), [(run_fixtures, None), (run_fixtures_with_gin, [0, 1])])
+def test_fixtures_run(run_ranks, tmp_path, body, hosts):
+    run_ranks(body, RANKS, hosts=hosts, environment={"JAX_EXT_CACHE_DIR": str(tmp_path / "empty")})
 
 
 def store_or_load():

@@ -93,6 +93,33 @@ def test_doctor_reports_what_nccl_says_of_two_gpus(monkeypatch, answer, statuses
     assert [finding.status for finding in findings] == statuses
 
 
+@pytest.mark.parametrize(
+    ("gin", "words"),
+    [
+        ((None, 3, True), "ok by GDAKI; it connects any two"),
+        ((None, 2, False), "ok by the proxy; it connects only the ranks of a rail"),
+        (("no card; buy one", 0, False), "note no card. Without it"),
+    ],
+)
+def test_doctor_reports_gin_and_the_teams(monkeypatch, gin, words):
+    monkeypatch.setattr(nccl_probe, "ask", lambda *_, **__: nccl_probe.Answer(None, True, *gin, 2))
+    monkeypatch.setattr(libraries, "is_exclusive", lambda _: False)
+    monkeypatch.setattr(doctor.views, "ordinal", int)
+    found, teams = doctor._network("libnccl.so.2", [*range(8)])
+    assert f"{found.status} {found.text}".startswith(words) and "has 4 rank(s)" in teams.text
+
+
+@pytest.mark.parametrize(
+    ("hosts", "sizes"),
+    [([8] * 2, [8, 16]), ([8] * 16, [8, 64]), ([8] * 11, [8, 88]), ([2, 1], [3])],
+)
+def test_some_team_spans_the_hosts(monkeypatch, hosts, sizes):
+    on = np.repeat(range(len(hosts)), hosts)
+    monkeypatch.setattr(jax, "devices", lambda: [SimpleNamespace(partition_index=x) for x in on])
+    monkeypatch.setattr(job, "Mesh", lambda devices, _: devices)
+    assert [grid.shape[1] for grid in job.meshes()] == sizes
+
+
 @pytest.mark.gpu
 def test_doctor_on_a_gpu():
     run = command("doctor")
@@ -101,6 +128,7 @@ def test_doctor_on_a_gpu():
     for line in [r"driver +\d+.*libcuda", "GPU 0 .*sm_90", "compile +works", "device API +reaches"]:
         assert re.search(f"ok +{line}", run.stdout)
     assert re.search("multimem +(absent|reaches)", run.stdout)
+    assert re.search("GIN +(NCCL has no GIN|by ).*teams +on hosts", run.stdout, re.DOTALL)
     assert "device API cannot reach" in command("doctor", NCCL_CUMEM_ENABLE="0").stdout
 
 

@@ -75,3 +75,10 @@ def test_gemm_epilogue(platform):
 def test_collective_kernels(platform, example):
     options, route = (["--ranks", 3], "the kernel") if platform == "gpu" else ([], "the reference")
     assert route in output_of(EXAMPLES / example, *options, platform=platform)
+
+
+def test_ring_across_hosts(platform):
+    text = output_of(
+        EXAMPLES / "ring_across_hosts.py", "--ranks", 4, "--hosts", 2, platform=platform
+    )
+    assert f"ring of 4 with the {'kernel' if platform == 'gpu' else 'reference'}" in text
