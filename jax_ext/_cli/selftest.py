@@ -14,7 +14,7 @@ from tqdm import tqdm
 import jax_ext
 from jax_ext import _native
 from jax_ext._cli import job
-from jax_ext._testing import cases, kernel_checks, memory_checks, overlap_checks
+from jax_ext._testing import cases, gin_checks, kernel_checks, memory_checks, overlap_checks
 from jax_ext._testing.check import AXIS, Check, Needs, NotChecked, Wrong
 from jax_ext._testing.processes import say
 
@@ -65,6 +65,7 @@ def _checks(ranks: int) -> list[Check]:
         *cases.for_team(ranks).values(),
         overlap_checks,
         kernel_checks,
+        gin_checks,
         memory_checks,
     ]
     return [check for source in sources for check in source.checks(ranks)]

@@ -46,6 +46,7 @@ class Builtin(Launch):
     host_call: tuple[int, ...] = ()  # How NCCL's host API can stand in for it.
     switch_call: tuple[int, ...] = ()  # How it does so by choice, if the ranks have multimem.
     only_host: bool = False  # It always does.
+    part_of: str = ""  # The call that it is a stage of, which the ranks compare too.
     starts_early: bool = False  # While the kernel before it still runs.
 
 

@@ -160,6 +160,7 @@ def _fingerprint(plan: Plan) -> np.int64:
         plan.multimem_buffers,
         plan.staged,
         plan.host_call,
+        plan.part_of,
     )
     return np.frombuffer(hashlib.sha256(repr(call).encode()).digest(), np.int64)[0]
 

@@ -66,6 +66,7 @@ class Plan:
     starts_early: bool = False
     multimem_buffers: tuple[int, ...] = ()
     only_host: bool = False
+    part_of: str = ""
     staged: tuple[Staged, ...] = ()
 
     def __repr__(self) -> str:
@@ -141,6 +142,7 @@ def make_plan(code: Code, operands: Sequence[Buffer], launch: Launch) -> Plan:
             host_call=launch.host_call,
             switch_call=launch.switch_call,
             only_host=launch.only_host,
+            part_of=launch.part_of,
             starts_early=launch.starts_early,
         )
     _check_collective(plan)

@@ -25,6 +25,8 @@ def environments(hosts: Sequence[int], folder: str) -> list[dict[str, str]]:
             "NCCL_RMA_PLUGIN": str(library),
             "NCCL_HOSTID": f"host{host}",
             "JAX_PARTITION_INDEX": str(host),
+            # Or the network's copies could queue behind the kernel that waits for them.
+            "CUDA_DEVICE_MAX_CONNECTIONS": "32",
         }
         for host in hosts
     ]

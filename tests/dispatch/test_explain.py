@@ -115,7 +115,9 @@ def test_collectives_without_a_kernel():
         return x + jax_ext.psum(lax.pcast(x, "x", to="unreduced"), "x")
 
     assert routes(*on_mesh(total, 1)) == [("jax_ext.psum", "none")]
-    assert routes(*on_mesh(total, 16)) == routes(*on_mesh(unreduced)) == [("jax_ext.psum", "lax")]
+    whole, *stages = routes(*on_mesh(total, 16))
+    assert whole == ("jax_ext.psum", "separate") and {route for _, route in stages} == {"kernel"}
+    assert routes(*on_mesh(unreduced)) == [("jax_ext.psum", "lax")]
 
 
 def test_older_gpu(older_gpu):

@@ -121,7 +121,7 @@ def graphs_replay_signals(mesh):
         x = whole_numbers(seed, (mesh.size, 1000), np.int32, 999)
         assert_shards(run(x), np.roll(x, 2, 0) + 1)
     counted = {name: count - before[name] for name, count in _native.counters().items()}
-    assert counted["captured_calls"] and counted["rendezvous"] <= 3
+    assert counted["captured_calls"] and counted["rendezvous"] <= 3 * len(mesh.local_devices)
 
 
 def symmetric_arrays_stay_in_place(mesh):

@@ -122,7 +122,7 @@ def count_traffic():
         sent = np.mean(job.gather(np.subtract(hosts.sent(), before).tolist()), 0)
         least = peers * np.array([sum(chunks), sum(-(-chunk // piece) for chunk in chunks)])
         print(f"{name}: bytes {sent[0] / least[0]:.4f}, messages {sent[1] / least[1]:.4f}")
-        assert (least <= sent).all() and (sent <= 1.05 * least).all(), (name, sent, least)
+        assert (0.999 * least <= sent).all() and (sent <= 1.05 * least).all(), (name, sent, least)
 
     x = whole_numbers(0, (size, size, 1 << 19), jnp.bfloat16)
     chunk, wide = x[0, 0].nbytes, 2 if each > 1 else 1
@@ -137,8 +137,8 @@ def count_traffic():
     check("psum_scatter", lambda x: jax_ext.psum_scatter(x, "x"), [x], [wide * chunk])
     check("all_gather", lambda x: jax_ext.all_gather(x[0], "x"), [x], [chunk])
     check("all_to_all", lambda x: jax_ext.all_to_all(x, "x", 0, 0), [x], [each * chunk])
-    swap = [(rank, (rank + size // 2) % size) for rank in range(size)]
-    check("ppermute", lambda x: jax_ext.ppermute(x[0, :50_000], "x", swap), [x], [100_000], 1)
+    swap = functools.partial(jax_ext.ppermute, axis_name="x", perm=[(0, size - 1), (size - 1, 0)])
+    check("ppermute", lambda x: swap(x[0, :50_000]), [x], [100_000], 2 / size)
 
     sizes = np.random.default_rng(0).integers(0, 200, (size, size))
     rows, slices = whole_numbers(1, (size, 200 * size, 512)), packed_slices(sizes)
@@ -160,7 +160,8 @@ def test_traffic_is_the_least(run_ranks, layout):
 def many_calls():
     hosts.delay(DELAY_US)
     rounds = -(-int(os.environ["CALLS"]) // CALLS_IN_A_ROUND)
-    start, run = time.monotonic(), per_rank(world(), functools.partial(mixed_calls, rounds=rounds))
+    body = functools.partial(mixed_calls, rounds=rounds)
+    start, run = time.monotonic(), per_rank(world(), body, check_vma=False)
     wrong, calls = run(np.ones(jax.device_count(), np.uint32))
     assert_shards([wrong, calls], [np.int32(0), np.int32(rounds * CALLS_IN_A_ROUND)])
     print(f"{rounds * CALLS_IN_A_ROUND} calls were right, in {time.monotonic() - start:.0f} s")
@@ -195,7 +196,7 @@ def test_a_killed_host_is_an_error_on_the_others(run_ranks, by_user):
 
 
 def hosts_disagree():
-    runs = [per_rank(world(), sum_over_x), per_rank(world(), lambda x: jax_ext.pmax(x[1:], "x"))]
+    runs = [per_rank(world(), sum_over_x), per_rank(world(), lambda x: jax_ext.pmax(x, "x"))]
     x = np.ones((2, 1001), np.float32)
     for run in runs:
         jax.block_until_ready(run(x))

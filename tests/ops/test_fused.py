@@ -220,11 +220,13 @@ def test_groups_that_span_hosts_use_the_composition(monkeypatch, lenient):
     mesh = Mesh(line().devices.reshape(2, 2), ("across", "within"))
     within, across = (functools.partial(training_step, axes=axis) for axis in ("within", "across"))
     assert "all_gather_matmul" in kernels_in(lowered(within, mesh, (8, 8), (8, 8)))
-    for body, where, reason in [(across, mesh, "group"), (within, mesh.abstract_mesh, "job")]:
-        with pytest.warns(RuntimeWarning, match=f"separate operations: the {reason} spans hosts"):
-            text = lowered(body, where, (8, 8), (8, 8))
-        assert set(kernels_in(text)) == {"all_gather", "matmul", "psum", "psum_scatter"}
-        assert "stablehlo.all_to_all" in text
+    text = lowered(across, mesh, (8, 8), (8, 8))
+    assert set(kernels_in(text)) == {"matmul", "network_copy"}
+    assert "stablehlo.all_to_all" not in text
+    with pytest.warns(RuntimeWarning, match="separate operations: the job spans hosts"):
+        text = lowered(within, mesh.abstract_mesh, (8, 8), (8, 8))
+    assert set(kernels_in(text)) == {"all_gather", "matmul", "psum", "psum_scatter"}
+    assert "stablehlo.all_to_all" in text
 
 
 @pytest.mark.parametrize(

@@ -12,8 +12,11 @@ struct Trade {
     from = exchange.kind == kAllToAll || exchange.kind == kSized ? peer * exchange.packets : 0;
     to = exchange.kind == kPermute ? 0 : peer * exchange.packets;
     if (exchange.kind == kSized) {
-      sent = (table[peer] * exchange.row_bytes + sizeof(Packet) - 1) / sizeof(Packet);
-      received = (table[ranks + peer] * exchange.row_bytes + sizeof(Packet) - 1) / sizeof(Packet);
+      // Rows that are not whole bytes count as a little more.
+      auto packets = [&](int rows) {
+        return min(exchange.packets, (rows * exchange.row_bytes + 15) / 16);
+      };
+      sent = packets(table[peer]), received = packets(table[ranks + peer]);
     } else if (exchange.kind == kPermute) {
       sent *= table[rank] == peer, received *= table[ranks + rank] == peer;
     }

@@ -1,5 +1,7 @@
 #include "ffi/runtime/team/reach.h"
 
+#include <cstdlib>
+
 namespace jax_ext {
 namespace {
 
@@ -20,7 +22,9 @@ std::optional<std::string> WhyNoDeviceApi(const ncclCommProperties& has) {
 
 std::optional<std::string> WhyNoGin(const ncclCommProperties& has, bool rail_only) {
   const int back_end = has.railedGinType;
-  if (!back_end) {
+  // NCCL still offers it then, and fails when it connects.
+  const char* enabled = std::getenv("NCCL_GIN_ENABLE");
+  if (!back_end || (enabled && std::string_view(enabled) == "0")) {
     return "NCCL has no GIN here. It needs a network card with GPUDirect RDMA on every host, by "
            "DMA-BUF or nvidia-peermem, and neither NCCL_GIN_ENABLE=0 nor NCCL_IB_DISABLE=1; "
            "NCCL_DEBUG=INFO shows which is missing";

@@ -51,7 +51,9 @@ void StagedRoute::Initialize(const KernelCall& call, Buffers buffers, const Capt
       !connections_.at(call.collective->gin).FindMetadata(VariantOf(call))) {
     SetUp(call);
   }
-  if (capture.IsStale(this, MetadataOf(call, Connection::kOwnStream).hash)) Fail(Capture::kStale);
+  if (capture.IsStale(this, MetadataOf(call, Connection::kOwnStream).hash)) {
+    Fail<Refusal>(Capture::kStale);
+  }
   if (!call.collective->shares_buffers) return;
   const std::vector<void*> staged = Staged(call, buffers);
   launcher_.Publish(call, staged, false, run, stream, [&](size_t buffer) {

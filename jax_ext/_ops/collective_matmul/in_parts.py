@@ -22,7 +22,7 @@ _LEAST_ROWS, _MOST_PARTS, _ROW_MULTIPLE = 1024, 4, 8
 def gather(
     x: jax.Array, w: jax.Array, *, peers: Peers, params: ProductParams, **static: Any
 ) -> Results:
-    peers = peers._replace(is_stage=True)
+    peers = peers._replace(part_of="all_gather_matmul")
     parts = _split(x, len(x) // params.runs, peers.team.size * len(x))
     results = (
         reference.gather_separately(part, w, peers=peers, params=params, **static) for part in parts
@@ -31,7 +31,7 @@ def gather(
 
 
 def scatter(x: jax.Array, w: jax.Array, *, peers: Peers, params: ProductParams) -> Results:
-    peers = peers._replace(is_stage=True)
+    peers = peers._replace(part_of="matmul_psum_scatter")
     parts = _split(x, len(x) // params.runs // peers.team.size, len(x))
     results = [
         reference.scatter_separately(part, w, peers=peers, params=params)[0] for part in parts

@@ -159,6 +159,7 @@ class _Call:
             # In pairs, the blocks take no multiprocessor that a GEMM's cluster of two would miss.
             cluster=2 if collective.is_overlapped and chosen.blocks % 2 == 0 else 1,
             constants=constants | changes.pop("constants", {}),
+            part_of=collective.part_of,
             host_call=host_calls(widens=True),
             switch_call=host_calls(widens=False) if self.in_switch else (),
         )

@@ -103,6 +103,7 @@ def _describe(
         constants={"THREADS": THREADS},
         host_call=(int(pattern), packets * PACKET_BYTES, NCCL_TYPES["uint8"], 0, 0, *destinations),
         only_host=not by_gin,
+        part_of=collective.part_of,
     )
 
 

@@ -16,7 +16,7 @@ from jax_ext._ops.collectives.tuning import Tuning, current_tuning
 class Peers(NamedTuple):
     team: Team
     tuning: Tuning
-    is_stage: bool = False  # As a collective's.
+    part_of: str = ""  # As a collective's.
 
     @property
     def axes(self) -> frozenset[str]:
@@ -30,7 +30,7 @@ class Peers(NamedTuple):
     def run(self, pattern: Pattern, x: jax.Array) -> jax.Array:
         """An unfused collective. Chunks for or from the ranks lie along the first axis."""
         collective = CollectiveParams(
-            pattern.usual_name, pattern, self.team, self.tuning, is_stage=self.is_stage
+            pattern.usual_name, pattern, self.team, self.tuning, part_of=self.part_of
         )
         return bind_collective(x, collective, invariant=pattern == Pattern.ALL_REDUCE)
 

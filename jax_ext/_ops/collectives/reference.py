@@ -58,7 +58,7 @@ class CollectiveParams:
     # Lowering sets these, when it has seen the program around the call.
     is_overlapped: bool = False
     is_distant: bool = False  # The ranks are known not to reach each other's memory.
-    is_stage: bool = False  # Of a call across hosts. It is combined with no other.
+    part_of: str = ""  # The call across hosts that it is a stage of. It is combined with no other.
     is_anchor: bool = False  # Other stages run beside it.
     later_ranks: int = 0  # Its result is then gathered among so many.
 

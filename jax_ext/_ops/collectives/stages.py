@@ -45,7 +45,9 @@ def part_count(rail_bytes: int) -> int:
 def in_stages(
     arrays: Results, collective: CollectiveParams, hosts: Hosts, bind: Bind, *, in_parts: bool
 ) -> Results:
-    stages = _Stages(collective, hosts, bind, in_parts and bool(collective.tuning.overlap_blocks))
+    call = f"{collective.part_of}{collective.name}{[f'{x.dtype}{x.shape}' for x in arrays]}"
+    may_overlap = in_parts and bool(collective.tuning.overlap_blocks)
+    stages = _Stages(replace(collective, part_of=call), hosts, bind, may_overlap)
     return small_together(arrays, collective, stages.run)
 
 
@@ -122,7 +124,7 @@ class _Stages:
             "is_distant": rows is not self.hosts.blocks,
             "operation": whole.operation if pattern.reduces else "sum",
         }
-        stage = replace(whole, pattern=pattern, is_stage=True, **fields | changes)  # type: ignore[arg-type]
+        stage = replace(whole, pattern=pattern, **fields | changes)  # type: ignore[arg-type]
         return lambda x: self.bind(x, stage)
 
     def _steps(self, dtype: np.dtype, overlaps: bool) -> list[Step]:

@@ -78,7 +78,7 @@ def _buckets(steps: Sequence[Step], slots: Slots) -> Iterator[list[Step]]:
     for step in steps:
         equation = step.equation
         # A call across hosts has chosen its stages' sizes.
-        own = equation.params["collective"].is_stage and step
+        own = equation.params["collective"].part_of and step
         when = step.is_started, step.is_started and step.position
         kinds[*equation.params.values(), *when, own].append(step)
     for alike in kinds.values():

@@ -39,7 +39,7 @@ class Step:
     @functools.cached_property
     def is_started(self) -> bool:
         """A stage must leave time for the next, so it is placed as if nobody had started it."""
-        is_stage = self.is_collective and self.equation.params["collective"].is_stage
+        is_stage = self.is_collective and self.equation.params["collective"].part_of
         return _is_started_kernel(self.equation) and not is_stage
 
     @functools.cached_property

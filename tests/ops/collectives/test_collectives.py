@@ -219,11 +219,12 @@ def test_other_dtypes_fall_back(lenient):
         assert "stablehlo.all_reduce" in lower_for_gpu(over_x(sum_over_x), X.astype(jnp.int8))
 
 
-def test_large_groups_fall_back(lenient):
-    mesh = AbstractMesh((16,), ("x",))
-    x = jax.ShapeDtypeStruct((16,), np.float32, sharding=jax.NamedSharding(mesh, P("x")))
-    with pytest.warns(RuntimeWarning, match="groups of up to 8, not 16"):
-        lower_for_gpu(jax.shard_map(sum_over_x, mesh=mesh, in_specs=P("x"), out_specs=P()), x)
+@pytest.mark.parametrize(("ranks", "by_gin"), [(16, False), (11, True), (1024, False)])
+def test_groups_of_any_size_take_our_kernels(ranks, by_gin):
+    mesh = AbstractMesh((ranks,), ("x",))
+    x = jax.ShapeDtypeStruct((ranks,), np.float32, sharding=jax.NamedSharding(mesh, P("x")))
+    text = lower_for_gpu(jax.shard_map(sum_over_x, mesh=mesh, in_specs=P("x"), out_specs=P()), x)
+    assert "stablehlo.all_" not in text and ("jax_ext_network_copy" in text) == by_gin
 
 
 def test_gradients_use_our_kernels():
