@@ -28,6 +28,7 @@ namespace {
 using Clock = std::chrono::steady_clock;
 
 constexpr size_t kFrameBytes = 1 << 20;
+constexpr int kInvalidValue = 1;  // As a CUresult.
 // As in NCCL's headers.
 constexpr int kSuccess = 0, kSystemError = 2, kHostMemory = 1, kDeviceMemory = 2, kIncrement = 1;
 
@@ -48,11 +49,14 @@ class Bounce {
     Driver("cuMemAllocHost_v2", &data, kFrameBytes);
   }
 
-  // After a kernel's fault these fail, and the process's own error says why.
   void Copy(void* to, const void* from, size_t bytes, bool is_on_host) const {
     if (is_on_host) return void(std::memcpy(to, from, bytes));
     Driver("cuCtxSetCurrent", context_);
-    Driver("cuMemcpyAsync", to, from, bytes, stream_);
+    // Other errors follow a kernel's fault, and the process's own message then says why.
+    if (Driver("cuMemcpyAsync", to, from, bytes, stream_) == kInvalidValue) {
+      std::fprintf(stderr, "loopback network: cannot copy %zu bytes from %p to %p\n", bytes, from,
+                   to);
+    }
     Driver("cuStreamSynchronize", stream_);
   }
 

@@ -102,7 +102,7 @@ def teams_follow_the_hosts(mesh):
     teams = [ranks, mesh.size, ranks % near, near, ranks // near, mesh.size // near]
     reached = 2 * (ranks[:, None] // near == ranks // near)
     want = np.concatenate([np.stack(np.broadcast_arrays(*teams), 1), reached], 1)
-    assert_shards(per_rank(mesh, lambda _: describe())(ranks), np.int32(want))
+    assert_shards(per_rank(mesh, lambda _: describe())(np.int32(ranks)), np.int32(want))
 
 
 def puts_of_any_size(mesh):

@@ -45,14 +45,14 @@ def grid(count, each):
     return [host for host in range(count) for _ in range(each)]
 
 
-def by_our_kernels(checks):
+def by_our_kernels(checks, mesh=None):
     hosts.delay(DELAY_US)
-    run_cases(checks)
+    run_cases(checks, mesh)
     assert _native.counters()["staged_calls"] and hosts.sent().messages
     print("all ran")
 
 
-def main_cases():
+def main_cases(mesh=None):
     by_our_kernels(
         [
             cases.large_messages,
@@ -61,7 +61,8 @@ def main_cases():
             fused_cases.in_a_loop_and_under_vmap,
             ragged_cases.ragged_gradients_add_rows_that_were_sent_twice,
             *gin_cases.CASES[:2],
-        ]
+        ],
+        mesh,
     )
 
 
@@ -92,7 +93,6 @@ LAYOUTS = {
     "4x2": grid(4, 2),
     "2x8": grid(2, 8),
     "shuffled": [0, 1, 1, 0],
-    "unequal": [0, 0, 1],
 }
 
 
@@ -103,6 +103,20 @@ def test_results(run_ranks, layout, body):
     on = LAYOUTS[layout]
     for log in run_ranks(body, len(on), hosts=on, deadline_s=400):
         assert "all ran" in log and "host API" not in log and "RuntimeWarning" not in log
+
+
+def without_the_last_rank():
+    """XLA compiles nothing for a job whose hosts differ, but a mesh may leave devices out."""
+    if jax.process_index() < 3:
+        main_cases(jax.sharding.Mesh(jax.devices()[:3], "x"))
+    job.gather(None, seconds=240)
+
+
+def test_hosts_with_unequal_numbers_of_ranks(run_ranks):
+    # Otherwise each compilation waits for the rank that stays out.
+    flags = f"{os.environ.get('XLA_FLAGS', '')} --xla_gpu_shard_autotuning=false"
+    logs = run_ranks(without_the_last_rank, 4, hosts=grid(2, 2), environment={"XLA_FLAGS": flags})
+    assert all("all ran" in log and "host API" not in log for log in logs[:3])
 
 
 def count_traffic():

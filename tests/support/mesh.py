@@ -28,10 +28,10 @@ def exit_together():
     os._exit(0)
 
 
-def run_cases(checks):
+def run_cases(checks, mesh=None):
     for case in checks:
         start = time.monotonic()
-        case(world())
+        case(mesh or world())
         print(f"{case.__name__}: {time.monotonic() - start:.1f} s")
 
 

@@ -78,7 +78,8 @@ def every_start(mesh):
 
     x = whole_numbers(0, (mesh.size, mesh.size, 60_004), np.float32)
     w, before = whole_numbers(1, (mesh.size, 64, 64)), _native.counters()
-    got = per_rank(mesh, by_each_algorithm(body))(x, w)
+    with always_overlap:  # Across hosts, even a started call's stages go aside only for a gain.
+        got = per_rank(mesh, by_each_algorithm(body))(x, w)
     assert_shards(got, [simulated(plain, x, w)] * len(ALGORITHMS))
     assert_on_gpu(mesh, "calls_aside", before, 6 * len(ALGORITHMS))
 
