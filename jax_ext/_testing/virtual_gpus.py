@@ -19,8 +19,12 @@ def environment(count: str, folder: str) -> dict[str, str]:
     """The settings to add. It builds the library in `folder`."""
     library, source = Path(folder, "virtual_gpus.so"), Path(__file__).with_suffix(".c")
     subprocess.run(["cc", "-O2", "-shared", "-fPIC", source, "-o", library], check=True)
+    flags = os.environ.get("XLA_FLAGS", "")
+    if int(count) > 4:  # The pass gives each GPU 4 more streams, and there are 32 queues in all.
+        flags += " --xla_disable_hlo_passes=dynamic-slice-copy-fusion-async-wrapper"
     return {
         "VIRTUAL_GPUS": count,
+        "XLA_FLAGS": flags,
         "LD_PRELOAD": f"{library} {os.environ.get('LD_PRELOAD', '')}",
         "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
         **processes.nccl_settings(share_a_gpu=True),
