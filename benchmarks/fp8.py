@@ -5,7 +5,7 @@ import importlib.util
 import itertools
 import math
 import statistics
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import harness
@@ -27,11 +27,14 @@ MLP_TARGET, EXPERTS_TARGET = 1.4, 1.35
 ROTATED_BYTES = 1 << 28  # Several times L2.
 
 
-def rotating(
-    function: Callable[..., Any], sets: Sequence[Any], turns: Iterator[int] | None = None
-) -> Callable[[int], Any]:
-    order = turns or itertools.cycle(range(len(sets)))
-    return lambda _: function(*sets[next(order)])
+def in_rotation(calls: Mapping[str, tuple[Callable[..., Any], Sequence[Any]]]) -> dict[str, float]:
+    """Times each function on its sets. They take turns, so that none finds its operands in L2."""
+    turns = itertools.count()
+
+    def call(function: Callable[..., Any], sets: Sequence[Any], _: int) -> Any:
+        return function(*sets[next(turns) % len(sets)])
+
+    return profiled({name: functools.partial(call, *pair) for name, pair in calls.items()})
 
 
 def cublas(x: Any, x_scales: Any, w: Any, w_scales: Any) -> torch.Tensor:
@@ -67,10 +70,7 @@ def products() -> None:
             theirs = [for_peers(*pair) for pair in sets]
             for peer in peers.values():
                 assert relative_error(ours(*sets[0]), peer(*theirs[0])) < harness.TOLERANCE
-            # All take turns with one rotation, so that none finds another's weights in L2.
-            turns = itertools.cycle(range(count))
-            calls = {"ours": rotating(ours, sets, turns)}
-            times = profiled(calls | {x: rotating(peers[x], theirs, turns) for x in peers})
+            times = in_rotation({"ours": (ours, sets), **{x: (peers[x], theirs) for x in peers}})
             ratios.append(min(times[x] for x in peers) / times["ours"])
             harness.report(f"{m}x{n}x{k}", times, dict.fromkeys(peers, EACH_TARGET), 2 * m * n * k)
     mean = harness.at_least(statistics.geometric_mean(ratios), MEAN_TARGET)
@@ -88,7 +88,7 @@ def quantizer() -> None:
         sets, run = [[normal(*shape)] for _ in range(4)], jax.jit(function)
         moved = sum(x.nbytes for x in jax.tree.leaves([sets[0], run(*sets[0])]))
         copied = [[torch.randn(moved // 8, device="cuda")] for _ in sets]
-        times = profiled({"ours": rotating(run, sets), "copy": rotating(torch.neg, copied)})
+        times = in_rotation({"ours": (run, sets), "copy": (torch.neg, copied)})
         label = f"quantising {shape[0]}x{shape[1]}, {name}, {moved / times['ours'] / 1e6:.2f} TB/s"
         harness.report(label, times, {"copy": QUANTIZER_TARGET})
 

@@ -28,15 +28,19 @@ def start() -> None:
     say(f"{jax.devices()[0].device_kind}, JAX {jax.__version__}")
 
 
+def start_beside_torch() -> None:
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # PyTorch needs room too.
+    start()
+
+
 def start_parts(description: str | None, parts: Sequence[str]) -> Sequence[str]:
-    """As `start`, beside PyTorch. Gives the parts that the command line names."""
+    """Starts, and gives the parts that the command line names."""
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"default: all of {parts}")
     chosen = parser.parse_args().parts or parts
     if unknown := set(chosen) - set(parts):
         parser.error(f"{unknown} is not among {parts}")
-    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # PyTorch needs room too.
-    start()
+    start_beside_torch()
     return chosen
 
 

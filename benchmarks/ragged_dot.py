@@ -3,7 +3,6 @@
 import argparse
 import collections
 import itertools
-import os
 import statistics
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -200,8 +199,7 @@ def main() -> None:
     options = parser.parse_args()
     given = [Shape(*map(int, shape.split("x"))) for shape in options.shapes]
     routings = [options.routing] if options.routing else ROUTINGS
-    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # PyTorch needs room too.
-    harness.start()
+    harness.start_beside_torch()
     copy_rate = copy_bytes_a_microsecond()
     print(f"A copy moves {copy_rate / 1e6:.2f} TB/s. Speeds are over the fastest peer's.")
     ratios = [compare(shape, routings, copy_rate) for shape in given or TUNED_ON + HELD_OUT]

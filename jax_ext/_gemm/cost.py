@@ -1,7 +1,7 @@
 """A model of a dense product's time.
 
 It is fitted to times on an H200, or for block scales on an H100. benchmarks/matmul_tilings.py shows
-how well it does.
+how well it does without block scales.
 """
 
 from jax_ext._base.numerics import ceil_div

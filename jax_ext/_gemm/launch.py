@@ -97,7 +97,7 @@ def padded_to(x: jax.Array, multiple: int) -> jax.Array:
 
 
 def with_aligned_rows(x: jax.Array) -> jax.Array:
-    return padded_to(x, 16 // x.dtype.itemsize)
+    return padded_to(x, aligned(1, x.dtype))
 
 
 def divisor(value: int) -> dict[str, int]:

@@ -251,7 +251,7 @@ def starts_and_stops():
         if number in (0, 1, 101):
             free.append(free_gpu_bytes())
     print("free bytes:", free)
-    # On H100s a round can lose 8 KiB (see docs/memory.md), which shows in steps of 2 MiB a
+    # On H100s a round can lose 8 KiB (docs/guides/memory.md), which shows in steps of 2 MiB a
     # process. The least allocation of ours, leaked in every round, would take 400 MiB.
     assert free[-2] - free[-1] <= 8 << 20
 
