@@ -278,9 +278,13 @@ ncclResult_t ncclCommWindowDeregister(ncclComm_t comm, ncclWindow_t window) {
   return kDone;
 }
 
-ncclResult_t ncclGetPeerDevicePointer(ncclWindow_t window, size_t offset, int peer,
-                                      void** address) {
-  return Give(address, reinterpret_cast<void*>(Fake(window).comm->Mapping(window, peer) + offset));
+ncclResult_t ncclGetLsaDevicePointer(ncclWindow_t window, size_t offset, int place,
+                                     void** address) {
+  const ncclComm_t comm = Fake(window).comm;
+  const int each = comm->world->ranks / comm->world->machine.hosts;
+  if (place < 0 || place >= each) return ncclInvalidArgument;
+  const int peer = comm->rank - comm->rank % each + place;
+  return Give(address, reinterpret_cast<void*>(comm->Mapping(window, peer) + offset));
 }
 
 ncclResult_t ncclGetLsaMultimemDevicePointer(ncclWindow_t window, size_t offset, void** address) {

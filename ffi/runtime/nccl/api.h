@@ -28,7 +28,7 @@ struct Api {
   JAX_EXT_FUNCTION(deregister_window, ncclCommWindowDeregister);
   JAX_EXT_FUNCTION(register_buffer, ncclCommRegister);
   JAX_EXT_FUNCTION(deregister_buffer, ncclCommDeregister);
-  JAX_EXT_FUNCTION(peer_pointer, ncclGetPeerDevicePointer);
+  JAX_EXT_FUNCTION(lsa_pointer, ncclGetLsaDevicePointer);
   JAX_EXT_FUNCTION(multimem_pointer, ncclGetLsaMultimemDevicePointer);
   JAX_EXT_FUNCTION(allocate, ncclMemAlloc);
   JAX_EXT_FUNCTION(free, ncclMemFree);

@@ -57,7 +57,7 @@ extern "C" {
 ncclResult_t ncclCommQueryProperties(ncclComm_t, ncclCommProperties*);
 ncclResult_t ncclDevCommCreate(ncclComm_t, const ncclDevCommRequirements*, struct ncclDevComm*);
 ncclResult_t ncclDevCommDestroy(ncclComm_t, const ncclDevComm*);
-ncclResult_t ncclGetPeerDevicePointer(ncclWindow_t, size_t, int, void**);
+ncclResult_t ncclGetLsaDevicePointer(ncclWindow_t, size_t, int, void**);
 ncclResult_t ncclGetLsaMultimemDevicePointer(ncclWindow_t, size_t, void**);
 }
 #endif

@@ -180,10 +180,12 @@ Window Connection::Register(const Allocation& allocation, size_t largest) {
   windows_.try_emplace(window.handle, offset);
   space_.Take(offset, largest);
   ++counters.registrations;
-  for (int peer = group_.near_first(); peer < group_.near_first() + group_.near_size(); ++peer) {
+  // NCCL 2.32's ncclGetPeerDevicePointer gives another rank's memory where the LSA team is only a
+  // part of its host's ranks.
+  for (int place = 0; place < group_.near_size(); ++place) {
     void* address;
-    nccl::Check(group_.comm, nccl::api().peer_pointer, window.handle, 0, peer, &address);
-    window.bases[peer] = static_cast<std::byte*>(address);
+    nccl::Check(group_.comm, nccl::api().lsa_pointer, window.handle, 0, place, &address);
+    window.bases[group_.near_first() + place] = static_cast<std::byte*>(address);
   }
   return window;
 }
