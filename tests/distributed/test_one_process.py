@@ -22,7 +22,16 @@ from ops.overlap import cases as overlap_cases
 from project.test_examples import EXAMPLES, MLP
 from support.arrays import whole_numbers
 from support.kernels import saxpy
-from support.mesh import IN_GRAPHS, assert_shards, check_sum, per_rank, sum_over_x, world
+from support.mesh import (
+    EACH,
+    IN_GRAPHS,
+    assert_shards,
+    check_sum,
+    per_rank,
+    sharded,
+    sum_over_x,
+    world,
+)
 from support.programs import output_of
 
 import jax_ext
@@ -185,14 +194,27 @@ def test_each_device_runs_its_own_calls_of_one_kernel():
 
 
 def test_100_000_mixed_collectives():
-    rounds, before = 100, _native.counters()
-    body = functools.partial(mixed_calls, rounds=rounds)
-    options = [None, {**IN_GRAPHS, "xla_gpu_enable_command_buffer": "FUSION,CUSTOM_CALL"}]
-    runs = [per_rank(world(), body, compiler_options=x, check_vma=False) for x in options]
+    # Virtual GPUs share a context. So a run must fit the launch queue, and a first run be alone.
+    rounds, mesh, before = 5, world(), _native.counters()
+
+    def program(multiprocessors, options):
+        @jax.shard_map(mesh=mesh, in_specs=EACH, out_specs=EACH, check_vma=False)
+        def step(counts):
+            with jax_ext.collective_tuning(max_multiprocessors=multiprocessors):
+                return counts + jnp.array([1, *mixed_calls(counts[0, 0], rounds=rounds)], np.uint32)
+
+        return jax.jit(step, compiler_options=options)
+
+    # A collective matmul on most of the GPU would keep the others out of command buffers.
+    in_graphs = {**IN_GRAPHS, "xla_gpu_enable_command_buffer": "FUSION,CUSTOM_CALL"}
+    runs = program(None, None), program(4, in_graphs)
     count = -(-100_000 // (rounds * CALLS_IN_A_ROUND))
-    seeds = np.arange(count, dtype=np.uint32)[:, None].repeat(jax.device_count(), 1)
-    wrong, compared = np.sum([runs[at % 2](seed) for at, seed in enumerate(seeds)], (0, 2))
-    assert (wrong, compared) == (0, count * rounds * CALLS_IN_A_ROUND * jax.device_count())
+    counts = sharded(mesh, np.zeros((mesh.size, 3), np.uint32))  # Runs, wrong elements and calls.
+    for at in range(count):
+        counts = runs[at % 2](counts)
+        if at < len(runs):
+            counts.block_until_ready()
+    assert_shards(counts, np.uint32([count, 0, count * rounds * CALLS_IN_A_ROUND]))
     after = _native.counters()
     assert after["captured_calls"] > before["captured_calls"] and not after["host_calls"]
 
