@@ -35,6 +35,7 @@ from jax_ext import _native
 from jax_ext._cli import job, selftest
 from jax_ext._testing import hosts
 from jax_ext._testing.cases.ragged_all_to_all import expect_sent, packed_slices, send
+from jax_ext._testing.check import ring
 
 pytestmark = pytest.mark.gpu
 
@@ -45,7 +46,15 @@ def grid(count, each):
     return [host for host in range(count) for _ in range(each)]
 
 
+def connect_nccl(mesh):
+    """NCCL's first send can hold the driver until the GPU is idle, and our network needs it."""
+    shift = functools.partial(jax_ext.ppermute, axis_name="x", perm=ring(mesh.size))
+    x = whole_numbers(0, (mesh.size, 1 << 20))
+    assert_shards(per_rank(mesh, shift)(x), np.roll(x, 1, 0))
+
+
 def by_our_kernels(checks, mesh=None):
+    connect_nccl(mesh or world())
     hosts.delay(DELAY_US)
     run_cases(checks, mesh)
     assert _native.counters()["staged_calls"] and hosts.sent().messages
