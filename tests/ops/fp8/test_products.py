@@ -157,7 +157,7 @@ def test_transformations_that_pass_it_by():
 
 
 def test_one_argument_turns_a_flax_layer(platform):
-    nnx = pytest.importorskip("flax.nnx")
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)  # Flax can lag behind JAX.
     x, _, dy = operands(40, 136, 72)
     layers = [
         nnx.Linear(136, 72, dot_general=fp8.dot_general, rngs=nnx.Rngs(0)),

@@ -217,12 +217,15 @@ def streams_of_the_user(mesh):
             }
             return compute_on(sum_over_x, **on)(x)
 
+        # On two ranks, two algorithms make the same call, and XLA would merge equal ones.
+        x += next(offsets)
         return aside(1, x), aside(2, 2 * x), sum_over_x(3 * x)
 
+    offsets = iter(range(len(ALGORITHMS)))
     x, before = whole_numbers(0, (mesh.size, 5000), np.float32), _native.counters()
     options = {**IN_GRAPHS, "xla_gpu_experimental_stream_annotation": True}
     got = per_rank(mesh, by_each_algorithm(body), compiler_options=options, check_vma=False)(x)
-    assert_shards(got, [[n * x.sum(0) for n in (1, 2, 3)]] * len(ALGORITHMS))
+    assert_shards(got, [[n * (x + at).sum(0) for n in (1, 2, 3)] for at in range(len(ALGORITHMS))])
     assert_on_gpu(mesh, "calls_aside", before, 2 * len(ALGORITHMS))
 
 
