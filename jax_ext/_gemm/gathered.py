@@ -4,6 +4,8 @@ import dataclasses
 from collections.abc import Sequence
 from typing import NamedTuple, Self
 
+import jax
+
 from jax_ext._base.devices import free_multiprocessors
 from jax_ext._base.numerics import ceil_div
 from jax_ext._gemm import launch as gemm
@@ -13,11 +15,14 @@ from jax_ext._kernel.buffer import Buffer
 from jax_ext._kernel.launch import Builtin
 
 
-class Rows[T](NamedTuple):
-    """An operand whose row i is row `indices[i] // k` of `data`. There are k indices a row."""
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Rows[T]:
+    """An operand whose row i is row `indices[i] // k` of `data`."""
 
     data: T
     indices: T
+    k: int = dataclasses.field(default=0, metadata={"static": True})  # If not the indices of a row.
 
 
 # The rows, the weights and the table. A pair of products has two arrays of weights; or one whose
@@ -54,9 +59,16 @@ class Gathered(NamedTuple):
 
     @classmethod
     def choose(
-        cls, rows: int, groups: int, columns: int, transpose_weights: bool, products: int = 1
+        cls,
+        rows: int,
+        groups: int,
+        columns: int,
+        transpose_weights: bool,
+        products: int = 1,
+        likely: int = 0,
     ) -> Self:
-        tiling = choose_gathered_tiling(rows, groups, products * columns)
+        """`likely` is how many of the rows have a group, if not all."""
+        tiling = choose_gathered_tiling(likely or rows, groups, products * columns)
         strips = Strips(
             rows,
             groups,
@@ -112,4 +124,9 @@ def fields(x: Rows[Buffer]) -> dict[str, object]:
     """A kernel's `GatheredRows`."""
     rows, columns = x.data.shape
     sizes = {"last_row": rows - 1, "row_bytes": columns * x.data.dtype.itemsize}
-    return {**x._asdict(), "repeats": gemm.divisor(x.indices.size // rows), **sizes}
+    return {
+        "data": x.data,
+        "indices": x.indices,
+        "repeats": gemm.divisor(x.k or x.indices.size // rows),
+        **sizes,
+    }

@@ -73,12 +73,14 @@ class Transposed(NamedTuple):
         products: int = 1,
         granule: int = _GRANULE,
         tiling: RowTiling | None = None,
+        likely: int = 0,
     ) -> Self:
+        """`likely` is how many of the rows have a group, if not all."""
         rows, columns = x.shape[0], weights.shape[-2 if transpose_weights else -1]
         block_columns = 2 * PANEL // products
         blocks_across = ceil_div(columns, block_columns)
         listed = groups[0].size if groups else 1
-        tiling = tiling or choose_row_tiling(rows, listed, blocks_across, x.size // rows)
+        tiling = tiling or choose_row_tiling(likely or rows, listed, blocks_across, x.size // rows)
         strips = Strips(
             rows,
             listed,

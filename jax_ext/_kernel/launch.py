@@ -47,6 +47,7 @@ class Builtin(Launch):
     switch_call: tuple[int, ...] = ()  # How it does so by choice, if the ranks have multimem.
     only_host: bool = False  # It always does.
     part_of: str = ""  # The call that it is a stage of, which the ranks compare too.
+    receive_bytes: int = 0  # Of each of the team's two receive buffers, its workspace then.
     starts_early: bool = False  # While the kernel before it still runs.
 
 

@@ -101,8 +101,8 @@ def _team_attributes(plan: Plan, binary: Binary, groups: np.ndarray) -> dict[str
         "multimem": np.int64(binary.uses_multimem or bool(plan.multimem_buffers)),
         "peer_atomics": np.int64(binary.uses_system_atomics and may_write_to_peers),
     }
-    flags = {"wide": plan.is_wide, "only_host": plan.only_host}
-    stored |= {name: np.int64(1) for name, is_set in flags.items() if is_set}
+    words = {"wide": plan.is_wide, "only_host": plan.only_host, "receive_bytes": plan.receive_bytes}
+    stored |= {name: np.int64(word) for name, word in words.items() if word}
     lists = {
         "host_call": plan.host_call,
         "switch_call": plan.switch_call,

@@ -68,6 +68,7 @@ class Plan:
     only_host: bool = False
     part_of: str = ""
     staged: tuple[Staged, ...] = ()
+    receive_bytes: int = 0
 
     def __repr__(self) -> str:
         return f"{self.code.name}<<<{self.grid}, {self.block}>>>"
@@ -144,6 +145,7 @@ def make_plan(code: Code, operands: Sequence[Buffer], launch: Launch) -> Plan:
             only_host=launch.only_host,
             part_of=launch.part_of,
             starts_early=launch.starts_early,
+            receive_bytes=launch.receive_bytes,
         )
     _check_collective(plan)
     return plan

@@ -94,9 +94,12 @@ def _last_launches(added: Sequence[Any]) -> list[Any]:
     # An operation with a body may use a launch's result where this does not look.
     if any(op.regions and op.name in ("stablehlo.while", "stablehlo.case") for op in added):
         return []
+    # The network takes longest, so the launches that follow its own wait for the done.
+    is_distant = lowering.UNCAPTURED_TARGET in map(target_of, added)
+    targets = [lowering.UNCAPTURED_TARGET] if is_distant else _STARTS
     launches, feeding = [], set[Any]()
     for op in reversed(added):
-        feeds, is_launch = not feeding.isdisjoint(op.results), target_of(op) in _STARTS
+        feeds, is_launch = not feeding.isdisjoint(op.results), target_of(op) in targets
         if is_launch and not feeds:
             launches.append(op)
         if is_launch or feeds:

@@ -23,7 +23,7 @@ def dawdle(x, microseconds):
     return jax_ext.Launch(args=[x, microseconds], outputs=x, grid=1, block=1)
 
 
-def _noise(seed, *shape):
+def noise(seed, *shape):
     """Whole numbers from -1 to 2, which differ with the seed and with every index."""
     x = seed * np.uint32(0x9E3779B9) + jnp.arange(np.prod(shape), dtype=np.uint32).reshape(shape)
     for factor in (0x85EBCA6B, 0xC2B2AE35):
@@ -36,12 +36,12 @@ def _round(seed):
     size, rank = lax.axis_size("x"), lax.axis_index("x")
 
     def mine(everyones, salt):
-        chance = _noise(seed + salt, size, 2)[rank]
+        chance = noise(seed + salt, size, 2)[rank]
         return dawdle(everyones[rank], jnp.uint32(40 * (chance == 2).all()))
 
     for at, settings in enumerate(ALGORITHMS):
         dtype, count = [(np.float32, 37), (jnp.bfloat16, 1500), (np.int32, 9000)][at]
-        x = _noise(seed + 100 * at, size, size, count).astype(dtype)
+        x = noise(seed + 100 * at, size, size, count).astype(dtype)
         with jax_ext.collective_tuning(**settings):
             yield jax_ext.psum(mine(x, at), "x"), x.sum(0, dtype)
             yield jax_ext.all_gather(x[rank, 0], "x"), x[:, 0]
@@ -50,7 +50,7 @@ def _round(seed):
             yield jax_ext.ppermute(x[rank], "x", ring(size)), x[(rank - 1) % size]
             yield jax_ext.pmax(x[rank, 1], "x"), x[:, 1].max(0)
 
-    x, w = _noise(seed + 1, size, 2 * size, 16), _noise(seed + 2, size, 16, 16)
+    x, w = noise(seed + 1, size, 2 * size, 16), noise(seed + 2, size, 16, 16)
     a, b = (y.astype(jnp.bfloat16) for y in (x, w))
 
     def times(x, w):

@@ -10,19 +10,20 @@
 
 using jax_ext::detail::LinkLayout;
 
-// All of a block's threads call it. With a null `from` it writes zeros.
+// So many neighbouring threads call it. With a null `from` it writes zeros.
+template <int kThreads = THREADS>
 __device__ __forceinline__ void copy_packets(Packet* to, const Packet* from, int count) {
   constexpr int kItems = 8;
-  for (int first = threadIdx.x; first < count; first += kItems * THREADS) {
+  for (int first = threadIdx.x % kThreads; first < count; first += kItems * kThreads) {
     Packet packets[kItems];
 #pragma unroll
     for (int item = 0; item < kItems; ++item) {
-      const int at = first + item * THREADS;
+      const int at = first + item * kThreads;
       packets[item] = load_if(from && at < count, from + at);
     }
 #pragma unroll
     for (int item = 0; item < kItems; ++item) {
-      const int at = first + item * THREADS;
+      const int at = first + item * kThreads;
       store_if(at < count, to + at, packets[item]);
     }
   }
@@ -39,7 +40,8 @@ class Link {
         layout_(layout),
         number_(number) {}
 
-  __device__ __forceinline__ void send(const Packet* from, int count) const {
+  // `fill(piece)` writes the piece's `count` packets.
+  __device__ __forceinline__ void send(int count, auto fill) const {
     const jax_ext::Team& team = all_.team;
     const uint64_t uses = this->uses(),
                    header = uint64_t(all_.basic.call) << 32 | unsigned(uses + 1);
@@ -48,7 +50,7 @@ class Link {
     const size_t source = layout_.piece(number_, parity, false);
     const bool is_near = team.reaches(peer);
     Packet* piece = is_near ? all_.at<Packet>(peer, target) : all_.at<Packet>(team.rank, source);
-    copy_packets(piece, from, count);
+    fill(piece);
     __syncthreads();
     if (threadIdx.x != 0) return;
     asm volatile("st.release.sys.global.u64 [%0], %1;" ::"l"(piece - 1), "l"(header) : "memory");
@@ -58,7 +60,7 @@ class Link {
                   (1 + count) * sizeof(Packet), ncclGin_WeakSignalInc{signal(theirs, parity)});
   }
 
-  __device__ __forceinline__ void receive(Packet* to, int count) const {
+  __device__ __forceinline__ void receive(auto empty) const {
     const uint64_t uses = this->uses();
     const Packet* piece = all_.at<Packet>(all_.team.rank, layout_.piece(number_, uses % 2, true));
     auto header = [&] {
@@ -76,7 +78,7 @@ class Link {
     }
     __syncthreads();
     if (threadIdx.x == 0) this->uses() = uses + 1;
-    copy_packets(to, piece, count);
+    empty(piece);
     __syncthreads();
   }
 

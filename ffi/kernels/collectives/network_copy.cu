@@ -58,14 +58,17 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
     };
     // Every send of a round comes before its waits, so no order of blocks or links can deadlock.
     const bool has_sent = on_busy_links([&](const Link& link, const Trade& trade, long long start) {
-      link.send(x + trade.from + start, part(trade.sent, start));
+      const int count = part(trade.sent, start);
+      link.send(count, [&](Packet* slot) { copy_packets(slot, x + trade.from + start, count); });
     });
     const long long start = (round * gridDim.x + blockIdx.x) * piece;
     if (!has_sent && start >= own.received) return;
     copy_packets(y + own.to + start, clears ? nullptr : x + own.from + start,
                  part(own.received, start));
     on_busy_links([&](const Link& link, const Trade& trade, long long start) {
-      link.receive(y + trade.to + start, part(trade.received, start));
+      link.receive([&](const Packet* slot) {
+        copy_packets(y + trade.to + start, slot, part(trade.received, start));
+      });
     });
   }
 }

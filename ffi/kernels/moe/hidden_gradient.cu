@@ -11,10 +11,10 @@ using Tiling = JAX_EXT_GATHERED_GEMM_CONFIG;
 using T = Tiling::In;
 
 struct Arrays {
-  // By choice.
+  // By choice, or BY_ROW.
   const T *gate, *up;
-  const float* weights;
   float* d_weights;  // In `partials` parts.
+  const float* weights;  // By choice.
   // By row.
   T* weighted_hidden;
   T* d_pair;  // Of the gate and up, side by side or interleaved.
@@ -27,14 +27,18 @@ struct Derivative : FunctionDefaults {
     float weight;
   };
 
+  static __device__ __forceinline__ int64_t place(const Piece& piece, int choice) {
+    return BY_ROW ? piece.row : choice;
+  }
+
   __device__ __forceinline__ Saved load(const Piece& piece, int choice) const {
-    const int64_t at = int64_t{choice} * arrays.columns + piece.column;
+    const int64_t at = place(piece, choice) * arrays.columns + piece.column;
     return {load_packed<true>(arrays.gate + at), load_packed<true>(arrays.up + at),
             __ldg(arrays.weights + choice)};
   }
 
   __device__ __forceinline__ void prefetch(const Piece& piece, int choice) const {
-    const T* row = (threadIdx.x % 2 ? arrays.gate : arrays.up) + int64_t{choice} * arrays.columns;
+    const T* row = (threadIdx.x % 2 ? arrays.gate : arrays.up) + place(piece, choice) * arrays.columns;
     asm volatile("prefetch.global.L2 [%0];" ::"l"(row + piece.column));
   }
 
@@ -59,7 +63,7 @@ struct Derivative : FunctionDefaults {
 
     dot = partial_sum(piece, dot);
     if (piece.stores_partial)
-      arrays.d_weights[int64_t{choice} * arrays.partials + piece.partial] = dot;
+      arrays.d_weights[place(piece, choice) * arrays.partials + piece.partial] = dot;
   }
 
   const Arrays& arrays;

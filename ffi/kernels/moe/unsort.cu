@@ -7,13 +7,14 @@ using namespace jax_ext::gemm;
 // `weights` may be null, and so may `biases`, which have a row for each expert.
 extern "C" __global__ void __launch_bounds__(256)
     jax_ext_unsort(const T* rows, const int* row_of_choice, const float* weights, const T* biases,
-                   const int* experts, T* out, int tokens) {
+                   const int* experts, T* out, int tokens, unsigned row_count) {
   constexpr int kAcross = COLUMNS / kPieceColumns, kAhead = K < 12 ? K : 8;
   const int64_t index = int64_t{blockIdx.x} * blockDim.x + threadIdx.x, token = index / kAcross;
   const int column = index % kAcross * kPieceColumns;
   if (token >= tokens) return;
 
   Eight<float> sum{};
+  bool is_written = !HAS_GAPS;
 #pragma unroll 1
   for (int first = 0; first < K; first += kAhead) {
     const int64_t choice = token * K + first;
@@ -26,7 +27,7 @@ extern "C" __global__ void __launch_bounds__(256)
       row[i] = exists ? __ldg(row_of_choice + choice + i) : -1;
       weight[i] = exists && HAS_WEIGHTS ? __ldg(weights + choice + i) : 1;
     }
-    auto counts = [&](int i) { return row[i] < tokens * K; };
+    auto counts = [&](int i) { return row[i] < row_count; };
 #pragma unroll
     for (int i = 0; i < kAhead; ++i) {
       if (counts(i)) loaded[i] = load_packed<true>(rows + int64_t{row[i]} * COLUMNS + column);
@@ -34,6 +35,7 @@ extern "C" __global__ void __launch_bounds__(256)
 #pragma unroll
     for (int i = 0; i < kAhead; ++i) {
       if (!counts(i)) continue;
+      is_written = true;
       Eight<float> values = widened(loaded[i].unpacked());
       if constexpr (HAS_BIASES) {
         const Eight<T> bias = load_eight(biases + int64_t{experts[choice + i]} * COLUMNS + column);
@@ -44,5 +46,5 @@ extern "C" __global__ void __launch_bounds__(256)
       for (int j = 0; j < kPieceColumns; ++j) sum[j] += weight[i] * values[j];
     }
   }
-  Piece{.is_inside = true}.store(out + index * kPieceColumns, sum);
+  Piece{.is_inside = is_written}.store(out + index * kPieceColumns, sum);
 }

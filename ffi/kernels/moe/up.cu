@@ -8,7 +8,7 @@ using T = Tiling::In;
 
 struct Arrays {
   T* hidden;                     // By row.
-  T *kept_gate, *kept_up;        // By choice.
+  T *kept_gate, *kept_up;        // By choice, or BY_ROW.
   const T *gate_bias, *up_bias;  // If they are interleaved, the second is 8 past the first.
   int columns, bias_stride;
 };
@@ -38,7 +38,7 @@ struct Activation : FunctionDefaults {
       }
     }
     if constexpr (KEEPS) {
-      const int64_t at = int64_t{choice} * arrays.columns + piece.column;
+      const int64_t at = int64_t{BY_ROW ? piece.row : choice} * arrays.columns + piece.column;
       piece.store(arrays.kept_gate + at, gate), piece.store(arrays.kept_up + at, up);
     }
 #pragma unroll

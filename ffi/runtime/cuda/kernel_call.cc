@@ -86,6 +86,9 @@ KernelCall::KernelCall(const Attributes& attributes) {
   }
   collective->is_wide = attributes.Has("wide");
   collective->only_host = attributes.Has("only_host");
+  if (attributes.Has("receive_bytes")) {
+    collective->receive_bytes = attributes.Integer("receive_bytes");
+  }
   ReadStaging(optional_list("gin"), optional_list("staged"));
 }
 

@@ -53,6 +53,7 @@ class KernelCall {
     bool is_wide = false;  // It never takes the device route, and has a communicator for such.
     bool only_host = false;
     GinNeeds gin{};
+    size_t receive_bytes = 0;  // Of each of its two receive buffers.
     std::vector<Staged> staged{};
     bool can_stage = true;  // Format 1 did not store its buffers' sizes.
   };

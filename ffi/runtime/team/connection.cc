@@ -125,6 +125,26 @@ void Connection::CreateDeviceComms(Variant variant) {
   AddMetadata(variant, channels);
 }
 
+size_t Connection::ReceiveSpace(Variant variant) {
+  return kChannels * (sizeof(detail::ReceiveState) + 2 * variant.receive_bytes);
+}
+
+void Connection::AddReceiveBuffers(Variant variant, std::unique_ptr<Memory> memory,
+                                   CUstream stream) {
+  const Allocation whole{memory->data(), ReceiveSpace(variant), 0};
+  receive_buffers_.push_back(std::move(memory));
+  // Registering takes every rank, so no peer writes before this has ended.
+  cuda::Zero(whole.base, whole.size, stream);
+  cuda::Synchronize(stream);
+  const Window window = Register(whole, whole.size);
+  auto* first = reinterpret_cast<char*>(group_.comm ? window.bases[0] : whole.base);
+  Channels channels = metadata_.at({});
+  for (int channel = 0; channel < kChannels; ++channel) {
+    channels[channel].header.first_workspace = first + channel * (whole.size / kChannels);
+  }
+  AddMetadata(variant, channels);
+}
+
 void Connection::AddMetadata(Variant variant, Channels channels) {
   for (Metadata& metadata : channels) {
     metadata.header.call = metadata.header.timeout_ns = 0;

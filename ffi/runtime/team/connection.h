@@ -38,16 +38,20 @@ class Connection {
 
   bool CommunicatorLives() const;
 
-  // What a kernel needs of a device communicator.
+  // What a kernel needs beyond the workspace: a device communicator, or receive buffers.
   struct Variant {
     int version = 0;  // Of the NCCL headers that it was compiled with, or 0 if it takes none.
     bool multimem = false;
+    size_t receive_bytes = 0;
 
     auto operator<=>(const Variant&) const = default;
   };
   Metadata* FindMetadata(Variant variant, Channel channel = kOwnStream);
   static constexpr size_t kDeviceCommSpace = kChannels * WindowSpace::kGranule;
   void CreateDeviceComms(Variant variant);
+  static size_t ReceiveSpace(Variant variant);
+  // `memory` is shareable, and has that many bytes.
+  void AddReceiveBuffers(Variant variant, std::unique_ptr<Memory> memory, CUstream stream);
 
   // Ends the peers' pushes that wait for this rank, as if it had made another call.
   void SpoilMailboxes(CUstream stream);
@@ -74,6 +78,7 @@ class Connection {
   const GinNeeds gin_;
   const size_t channel_bytes_;
   std::unique_ptr<Memory> workspace_;
+  std::vector<std::unique_ptr<Memory>> receive_buffers_;  // A graph may refer to any of them.
   struct Registered {
     explicit Registered(size_t offset) : offset(offset) {}
 

@@ -108,10 +108,10 @@ void DeviceRoute::CreateDeviceComm() {
                                "without it. ", error.what());
     // A rank that NCCL has not refused is still waiting inside it.
     constexpr Seconds kPatience(10);
-    const Message refused{fingerprint_, kDeviceComm, {}, 0};
+    const Message refused{fingerprint_, kVariant, {}, 0};
     try {
       auto messages = group_.exchange->AllGather(refused, kPatience);
-      if (std::ranges::count(messages, kDeviceComm, &Message::need) != size_) throw error;
+      if (std::ranges::count(messages, kVariant, &Message::need) != size_) throw error;
     } catch (...) {
       Fail(reason);
     }
@@ -119,10 +119,26 @@ void DeviceRoute::CreateDeviceComm() {
   }
 }
 
+void DeviceRoute::CreateReceiveBuffers() {
+  const size_t bytes = Connection::ReceiveSpace(variant_);
+  CheckRoom(bytes);
+  std::unique_ptr<Memory> memory;
+  try {
+    memory = group_.NewShareable(device_, bytes);
+  } catch (const OutOfMemory&) {  // The others must hear of it before they wait inside NCCL.
+  }
+  if (std::ranges::max(Gather(!memory))) {
+    Fail<Refusal>("out of memory: a rank has no room for ", bytes, " bytes of receive buffers; ",
+                  kHowToLeaveRoom);
+  }
+  connection_->AddReceiveBuffers(variant_, std::move(memory), stream_);
+}
+
 void DeviceRoute::Select(const KernelCall* call) {
   call_ = call;
   fingerprint_ = call ? call->collective->fingerprint : 0;
   variant_.version = call ? call->collective->nccl_version : 0;
+  variant_.receive_bytes = call ? call->collective->receive_bytes : 0;
   // NCCL may refuse it, so only a kernel that uses it asks.
   variant_.multimem =
       variant_.version && group_.properties.multimemSupport && call->collective->uses_multimem;
@@ -131,7 +147,7 @@ void DeviceRoute::Select(const KernelCall* call) {
 DeviceRoute::Need DeviceRoute::FindNeed(const Capture& capture) {
   if (!connection_) return kConnection;
   const auto* metadata = connection_->FindMetadata(variant_);
-  if (!metadata) return kDeviceComm;
+  if (!metadata) return kVariant;
   return capture.IsStale(this, metadata->hash) ? kNewProgram : kNothing;
 }
 
@@ -163,7 +179,9 @@ void DeviceRoute::Join(const Capture& capture, uint64_t run, CUstream stream, au
   for (Need need; (need = std::ranges::max(messages, {}, &Message::need).need);
        messages = Rendezvous(FindNeed(capture))) {
     if (need == kConnection) Reconnect();
-    if (need == kDeviceComm) WithRoom([&] { CreateDeviceComm(); });
+    if (need == kVariant) {
+      WithRoom([&] { variant_.receive_bytes ? CreateReceiveBuffers() : CreateDeviceComm(); });
+    }
     if (need == kNewProgram) Fail<Refusal>(Capture::kStale);
   }
   group_.exchange->Return();

@@ -30,7 +30,7 @@ class DeviceRoute {
 
  private:
   // What keeps a rank from making a call.
-  enum Need : uint64_t { kNothing, kNewProgram, kWindow, kDeviceComm, kConnection };
+  enum Need : uint64_t { kNothing, kNewProgram, kWindow, kVariant, kConnection };
 
   struct Message {
     uint64_t fingerprint;
@@ -51,6 +51,7 @@ class DeviceRoute {
   void CheckRoom(size_t bytes);
   Window Register(const Allocation& allocation);
   void CreateDeviceComm();
+  void CreateReceiveBuffers();
   Need FindNeed(const Capture& capture);
   void ShareBuffers(const KernelCall& call, Buffers buffers);
   SharedLayout Share(void* buffer, bool symmetric);

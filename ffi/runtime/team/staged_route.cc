@@ -22,7 +22,9 @@ bool IsWatched(const KernelCall& call) {
   return call.collective->gin.is_declared() && !call.collective->gin.has_links;
 }
 
-Connection::Variant VariantOf(const KernelCall& call) { return {call.collective->nccl_version}; }
+Connection::Variant VariantOf(const KernelCall& call) {
+  return {call.collective->nccl_version, false, call.collective->receive_bytes};
+}
 
 }  // namespace
 
@@ -79,11 +81,16 @@ void StagedRoute::SetUp(const KernelCall& call) {
   // Doubling keeps all the arenas within a few times the largest call's bytes.
   const size_t arena_bytes = std::max(RoundUp(StagedBytes(call), WindowSpace::kGranule),
                                       arenas_.empty() ? 0 : 2 * arenas_.back().size);
-  std::unique_ptr<Memory> workspace, arena;
+  const Connection::Variant variant = VariantOf(call);
+  const bool needs_variant = needs_workspace || !connections_.at(collective.gin).FindMetadata(variant);
+  std::unique_ptr<Memory> workspace, arena, received;
   bool is_full = false;
   try {
     if (needs_workspace) workspace = Connection::NewWorkspace(device_, group_, collective.gin);
     if (needs_arena) arena = group_.NewShareable(device_, arena_bytes);
+    if (needs_variant && variant.receive_bytes) {
+      received = group_.NewShareable(device_, Connection::ReceiveSpace(variant));
+    }
   } catch (const OutOfMemory&) {
     is_full = true;
   }
@@ -100,7 +107,8 @@ void StagedRoute::SetUp(const KernelCall& call) {
                                             stream_, collective.gin)
                                .first->second;
   if (!first_connection_) first_connection_ = &connection;
-  if (!connection.FindMetadata(VariantOf(call))) connection.CreateDeviceComms(VariantOf(call));
+  if (received) connection.AddReceiveBuffers(variant, std::move(received), stream_);
+  if (!connection.FindMetadata(variant)) connection.CreateDeviceComms(variant);
   if (needs_arena) {
     Arena& added = arenas_.emplace_back(std::move(arena), arena_bytes);
     added.window = first_connection_->Register({added.memory->data(), arena_bytes, 0}, arena_bytes);

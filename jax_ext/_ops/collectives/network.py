@@ -19,7 +19,7 @@ from jax_ext._ops.collectives.algorithm import PACKET_BYTES, THREADS
 from jax_ext._ops.collectives.launch import NCCL_TYPES, in_packets, packets_of
 from jax_ext._ops.collectives.reference import CollectiveParams, Pattern
 
-_BLOCKS = 16
+MOST_BLOCKS = 16
 # As `Kind` in the kernel.
 _KINDS, _SIZED = {Pattern.ALL_GATHER: 0, Pattern.ALL_TO_ALL: 1, Pattern.PERMUTE: 3}, 2
 _EXCHANGE = np.dtype([("packets", "i8"), ("row_bytes", "i8"), ("kind", "i4")], align=True)
@@ -34,7 +34,7 @@ def microseconds_by_gin(pattern: Pattern, ranks: int, chunk_bytes: int) -> float
     if not (piece := min(chunk_bytes, most)):
         return math.inf
     peers, pieces = 1 if pattern == Pattern.PERMUTE else ranks - 1, ceil_div(chunk_bytes, piece)
-    links = ceil_div(min(pieces, lanes) * peers, _BLOCKS)  # Of one block.
+    links = ceil_div(min(pieces, lanes) * peers, MOST_BLOCKS)  # Of one block.
     exchange = TRIP + piece / NETWORK_RATE + links * (_MESSAGE + 2 * piece / _BLOCK_RATE)
     return max(ceil_div(pieces, lanes) * exchange, TRIP + peers * chunk_bytes / NETWORK_RATE)
 
@@ -87,9 +87,9 @@ def _describe(
     lanes, piece = _native.link_layout(ranks)
     links = (ranks - 1) * min(lanes, ceil_div(packets * PACKET_BYTES, piece or 1))
     if pattern == Pattern.PERMUTE:  # A rank's few links may be any of them.
-        links = _BLOCKS
+        links = MOST_BLOCKS
     tuning = collective.tuning
-    blocks = min(links, _BLOCKS, tuning.max_blocks, tuning.multiprocessors)
+    blocks = min(links, MOST_BLOCKS, tuning.max_blocks, tuning.multiprocessors)
     exchange = np.array((packets, row_bytes, _SIZED if row_bytes else _KINDS[pattern]), _EXCHANGE)
     destinations = _routes(collective)[0].tolist() if pattern == Pattern.PERMUTE else []
     return Builtin(

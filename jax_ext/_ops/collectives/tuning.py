@@ -23,6 +23,8 @@ class Tuning:
     push_bytes: int = 4 * _TRIP_BYTES
     # One shot saves one trip.
     one_shot_bytes: int = _TRIP_BYTES
+    # As many as a device decodes at a time. For more, a second copy costs more than the trips.
+    push_tokens: int = 128
     # They hold twice what the link carries during a round trip.
     max_blocks: int = 32
     max_multiprocessors: int | None = None
@@ -58,6 +60,7 @@ def collective_tuning(
     *,
     push_bytes: int | None = None,
     one_shot_bytes: int | None = None,
+    push_tokens: int | None = None,
     max_blocks: int | None = None,
     max_multiprocessors: int | None = None,
     symmetric: bool | None = None,
@@ -77,6 +80,8 @@ def collective_tuning(
         a rank's link, and the message fits them. Otherwise it works on its peers' buffers directly.
       one_shot_bytes: A pushed all-reduce takes one trip, not two, if that sends at most this many
         more bytes.
+      push_tokens: `moe.dispatch` and `moe.combine` take one trip, through receive buffers, for
+        up to this many tokens a device.
       max_blocks: The most thread blocks for an operation without a matrix product.
       max_multiprocessors: The most that any of them occupies, `all_gather_matmul` and
         `matmul_psum_scatter` too. At first, the whole GPU.
@@ -95,6 +100,7 @@ def collective_tuning(
     given = {
         "push_bytes": push_bytes,
         "one_shot_bytes": one_shot_bytes,
+        "push_tokens": push_tokens,
         "max_blocks": max_blocks,
         "max_multiprocessors": max_multiprocessors,
         "symmetric": symmetric,

@@ -1,7 +1,7 @@
 """The operands and results of fp8's primitives, with a letter for each dimension.
 
 Tokens are t and a stack s, each of any rank. Then rows in groups are m, groups g, a token's choices
-c, and the two halves of fused weights p. Features, which blocks divide, are k, n and o.
+c, sorted ones r, and the two halves of fused weights p. Features, which blocks divide, are k, n, o.
 """
 
 import math
@@ -89,7 +89,7 @@ def rule(
     spare = iter(string.ascii_uppercase)
 
     def spelled(letter: str) -> str:
-        if letter in "st":
+        if letter in "st" and letter not in whole:
             return "".join(next(spare) for _ in sides[letter])
         (side,) = sides[letter]
         is_uneven = letter in _FEATURES and (side % BLOCK or side == BLOCK)

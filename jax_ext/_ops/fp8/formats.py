@@ -49,8 +49,25 @@ class Weights:
     sides: tuple[int, ...] = dataclasses.field(metadata={"static": True})
 
 
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Tokens:
+    """Tokens that `moe.dispatch` has quantised. `moe.experts` takes them as its x.
+
+    Attributes:
+      master: The floats that they stand for, which `jit` computes only if they are used. Gradients
+        pass through this part alone.
+      values: In e4m3.
+      scales: In float32, one for 128 values of a row.
+    """
+
+    master: Any
+    values: Any
+    scales: Any
+
+
 class Forms(NamedTuple):
-    """What a layer was given of its weights. Any of these may be None."""
+    """What a layer was given of its weights or tokens. Any of these may be None."""
 
     master: Any
     straight: Any = None
@@ -73,6 +90,12 @@ class Rows(NamedTuple):
 
     groups: RowGroups = ()
     choices: Any = None  # Of experts: for each row, which of the tokens' choices it is.
+    per_token: int = 0  # The choices, if the rows are not all of them. Nothing then lies by choice.
+
+    @property
+    def kept_at(self) -> Any:
+        """Where each row's pre-activations lie, or None for the row itself."""
+        return None if self.per_token else self.choices
 
 
 def scales_shape(shape: tuple[int, ...], block: Block) -> tuple[int, ...]:

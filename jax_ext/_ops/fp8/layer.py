@@ -54,7 +54,9 @@ def _forward(
     """Also what the backward pass may need."""
     operands, saved = {}, {}
     for name, letters in layer.letters:
-        if isinstance(x := arrays[name], Forms):
+        if isinstance(x := arrays[name], Forms) and name == "x":
+            both = [(letters, x.straight)]
+        elif isinstance(x, Forms):
             both = oriented(x, letters, "n" if name == "w_down" else "k", keeps, layer.options)
         elif name == "x":
             both = [(letters, quantized(x, "tk", ["straight"], layer.options)["straight"])]
@@ -131,8 +133,10 @@ def _batch(leaves: Results, dims: Sequence[int | None], *, layer: Layer, tree: A
     if all(dim is None for dim in dims):
         return _layer_p.bind(*leaves, layer=layer, tree=tree), [None]
     positions = tree.unflatten(range(len(leaves)))[0]
-    tokens = [positions[name] for name, letters in layer.letters if letters[0] == "t"]
-    if any(dim is not None and at not in tokens for at, dim in enumerate(dims)):
+    tokens = jax.tree.leaves([positions[x] for x, letters in layer.letters if letters[0] == "t"])
+    if layer.options.room or any(
+        dim is not None and at not in tokens for at, dim in enumerate(dims)
+    ):
         run = functools.partial(_differentiable, layer=layer, tree=tree)
         return jax.vmap(run, tuple(dims))(*leaves), [0]
     stacked = jax.vmap(lambda *x: x, [dims[at] for at in tokens])(*(leaves[at] for at in tokens))

@@ -16,7 +16,7 @@ from jax_ext._ops.fp8.layer import Layer, apply
 from jax_ext._ops.fp8.passes import Options
 from jax_ext._ops.fp8.rules import Lettered, bind, experts_p, gate_p, mlp_gradients_p, product_p
 from jax_ext._ops.moe.activation import programs
-from jax_ext._ops.moe.layer import KEPT
+from jax_ext._ops.moe.layer import KEPT, Room
 
 type Fp8 = bool | Literal["power_of_two"]
 
@@ -41,7 +41,8 @@ class Mlp:
         weights: dict[str, Any],
         letters: dict[str, str],
     ) -> None:
-        self._operation, self.x = operation, forms.checked_floats(operation, "x", x)
+        self._operation, self._tokens = operation, forms.checked_tokens(operation, x)
+        self.x = self._tokens.master
         is_transposed = letters["w_down"][-1] == "n"
         given = {
             name: forms.checked_weights(operation, name, w, not is_transposed)
@@ -56,7 +57,14 @@ class Mlp:
                 operation, given["w_gate"], letters["w_gate"], self.sides["n"]
             )
 
-    def run(self, activation: Any, fp8: Fp8, groups: RowGroups = (), routed: Any = None) -> Any:
+    def run(
+        self,
+        activation: Any,
+        fp8: Fp8,
+        groups: RowGroups = (),
+        routed: Any = None,
+        room: Room | None = None,
+    ) -> Any:
         """Experts have the further operands that are `routed`."""
         tokens = "m" if groups else "t"
         layer = Layer(
@@ -65,11 +73,10 @@ class Mlp:
             mlp_gradients_p,
             Field("y", tokens + ("k" if routed else "o"), self._result.dtype),
             sharding_of(self._result),
-            Options(fp8 == "power_of_two", default_precision(), programs(activation)),
+            Options(fp8 == "power_of_two", default_precision(), programs(activation), room),
         )
-        return apply(
-            layer, {"x": (f"{tokens}k", self.x), **(routed or {}), **self._weights}, groups
-        )
+        x = self._tokens if self._tokens.is_quantized else self.x
+        return apply(layer, {"x": (f"{tokens}k", x), **(routed or {}), **self._weights}, groups)
 
 
 def _kept(name: str, found: dict[str, Any], letters: str) -> Lettered:
@@ -88,6 +95,7 @@ def _gated_mlp(layer: Layer, operands: Lettered, groups: RowGroups, keeps: bool)
 
 def _experts(layer: Layer, operands: Lettered, _: RowGroups, keeps: bool) -> Any:
     result = layer.result._replace(spec=layer.sharding.spec if layer.sharding else None)
-    kept = [Field(name, "tcn", E4M3) for name in KEPT * keeps]
+    letters = "rn" if layer.options.room else "tcn"
+    kept = [Field(name, letters, E4M3) for name in KEPT * keeps]
     found = bind(experts_p, operands, (), [result, *kept], layer.options)
-    return found["y"], _kept("moe.experts", found, "tcn")
+    return found["y"], _kept("moe.experts", found, letters)

@@ -12,8 +12,9 @@ from jax_ext._ops.fp8.fields import Field
 from jax_ext._ops.fp8.formats import Rows
 from jax_ext._ops.fp8.kernels.steps import KernelSteps
 from jax_ext._ops.fp8.reference import LaxSteps
-from jax_ext._ops.moe.layer import KEPT
+from jax_ext._ops.moe.layer import KEPT, Room
 from jax_ext._ops.moe.reference import through_bias
+from jax_ext._ops.moe.sorting import Permutation, is_kept, of_choices
 
 type Steps = LaxSteps | KernelSteps
 # By name, as in `moe.experts`. Weights are (G, N, K) for the products that they are in.
@@ -27,6 +28,7 @@ class Options(NamedTuple):
     power_of_two: bool = False
     precision: Any = None  # For the `lax` route.
     programs: tuple[Program, ...] = ()  # An activation and its derivative.
+    room: Room | None = None
 
 
 class Params(NamedTuple):
@@ -76,30 +78,34 @@ def gate(steps: Steps, arrays: Arrays, rows: Rows, params: Params) -> Arrays:
 
 
 def experts(steps: Steps, arrays: Arrays, _: Rows, params: Params) -> Arrays:
-    order = steps.sort(arrays["ids"])
-    rows = Rows([order.group_sizes], order.choices)
+    order, room = steps.sort(arrays["ids"]), params.options.room
+    rows = _sorted_rows(order, room)
     found = _gate(steps, steps.quantize(arrays["x"], rows, True, False)[0], arrays, rows, params)
     hidden = found.pop("hidden")
     if params.clears:
-        found = _cleared(found, order.rows.ravel() >= 0)
+        found = _cleared(found, is_kept(order, room))
     if params.wants("y"):
         y = steps.multiply(hidden, [arrays["w_down"]], rows, params.result("y").dtype)
         b_down = (arrays["b_down"].astype(y.dtype), arrays["ids"]) if "b_down" in arrays else None
-        found["y"] = steps.unsort(y, order.rows, arrays["weights"], b_down)
+        found["y"] = steps.unsort(
+            y, order.rows, arrays["weights"], b_down, has_gaps=_has_gaps(room)
+        )
     return found
 
 
 def mlp_gradients(steps: Steps, arrays: Arrays, rows: Rows, params: Params) -> Arrays:
     """Of a gated MLP, or of experts."""
+    room, weights = params.options.room, arrays.get("weights")
     if order := steps.sort(arrays["ids"]) if "ids" in arrays else None:
-        rows = Rows([order.group_sizes], order.choices)
+        rows = _sorted_rows(order, room)
+        weights = arrays["weights"].ravel()[rows.choices] if room else weights
     inward = [name for name in _INWARD if name in arrays]
     dy, dy_by_tokens = steps.quantize(arrays["y"], rows, True, params.wants("w_down", "b_down"))
     d_pair, d_weights, by_tokens = steps.gate_gradient(
         dy,
         arrays["w_down"],
         [arrays[name] for name in KEPT],
-        arrays.get("weights"),
+        weights,
         rows,
         params.options.programs[1],
         len(inward) if params.wants("w_down", *_INWARD, *_BIASES) else 0,
@@ -108,7 +114,7 @@ def mlp_gradients(steps: Steps, arrays: Arrays, rows: Rows, params: Params) -> A
     found = {}
     if params.wants("x"):
         dx = steps.multiply(d_pair, [arrays[x] for x in inward], rows, params.result("x").dtype)
-        found["x"] = steps.unsort(dx, order.rows) if order else dx
+        found["x"] = steps.unsort(dx, order.rows, has_gaps=_has_gaps(room)) if order else dx
     if params.wants("w_down"):
         found["w_down"] = _weight_gradient(
             steps, "w_down", by_tokens[0], dy_by_tokens, rows, params
@@ -121,18 +127,28 @@ def mlp_gradients(steps: Steps, arrays: Arrays, rows: Rows, params: Params) -> A
     if not order:
         return found
 
-    found["weights"] = jnp.where(order.rows >= 0, d_weights.reshape(order.rows.shape), 0)
+    found["weights"] = of_choices(d_weights, order, room)
     if params.wants(*_BIASES):
         # Any other constant would be rounded with its scale.
-        sevens = jnp.full_like(order.choices, 7, _FLOAT32)
+        sevens = jnp.full_like(rows.choices, 7, _FLOAT32)
         sums = [_weighted_sums(steps, sevens, d, rows) / 7 for d in by_tokens[1:]]
         found |= zip(_BIASES, jnp.split(jnp.concatenate(sums, -1), 2, -1), strict=True)
     if "b_down" in arrays:
         found["weights"] += through_bias(arrays, order.rows)
     if params.wants("b_down"):
-        weights = arrays["weights"].ravel()[order.choices]
+        weights = arrays["weights"].ravel()[rows.choices]
         found["b_down"] = _weighted_sums(steps, weights, dy_by_tokens, rows)
     return found
+
+
+def _sorted_rows(order: Permutation, room: Room | None) -> Rows:
+    if not room:
+        return Rows([order.group_sizes], order.choices)
+    return Rows([order.group_sizes], order.choices[: room.rows], order.rows.shape[-1])
+
+
+def _has_gaps(room: Room | None) -> bool:
+    return bool(room and room.has_gaps)
 
 
 def _gate(steps: Steps, x: Any, arrays: Arrays, rows: Rows, params: Params) -> Arrays:

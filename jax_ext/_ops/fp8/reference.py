@@ -93,7 +93,7 @@ class LaxSteps(NamedTuple):
         """In blocks along each row, and in blocks of tokens. It may be quantised already."""
         x = dequantized(*x, OF_ROWS) if isinstance(x, Scaled) else x.astype(np.float32)
         if rows.choices is not None:
-            x = x[rows.choices // (len(rows.choices) // len(x))]
+            x = x[rows.choices // (rows.per_token or len(rows.choices) // len(x))]
         return self._by_rows(x), self._by_tokens(x, rows) if wanted[1] else None
 
     def multiply(self, x: Scaled, weights: Sequence[Scaled], rows: Rows, dtype: DType) -> jax.Array:
@@ -144,7 +144,7 @@ class LaxSteps(NamedTuple):
 
         Then in blocks of tokens: the weighted hidden values, and those cotangents in `parts`.
         """
-        choices = slice(None) if rows.choices is None else rows.choices
+        choices = slice(None) if rows.kept_at is None else rows.kept_at
         product = _narrowed(self.multiply(dy, [w_down], rows, _FLOAT32))
         pair = [dequantized(*x, OF_ROWS)[choices] for x in kept]
         factor = 1 if weights is None else weights.reshape(-1, 1)[choices]
@@ -161,7 +161,7 @@ class LaxSteps(NamedTuple):
     def sort(self, ids: jax.Array) -> Permutation:
         return sort_with_lax(ids, self.held)
 
-    def unsort(self, y: jax.Array, *rest: Any) -> jax.Array:
+    def unsort(self, y: jax.Array, *rest: Any, **_: bool) -> jax.Array:
         return unsort_with_lax(y, *rest)
 
     def _by_rows(self, x: jax.Array) -> Scaled:
@@ -193,6 +193,6 @@ class LaxSteps(NamedTuple):
 
 
 def _unsorted(x: jax.Array, rows: Rows) -> jax.Array:
-    if rows.choices is None:
+    if rows.kept_at is None:
         return x
     return jnp.zeros_like(x).at[rows.choices].set(x, unique_indices=True)

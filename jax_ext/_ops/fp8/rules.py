@@ -62,11 +62,14 @@ def multiplications(*operands: Any, params: Params) -> int:
     skips_x = "y" in by_name(params.operands, operands)[0] and not params.wants("x")
     used = [x for x in params.operands if not skips_x or x.name == "w_down"]
     matrices = (x.letters.lstrip("sg") for x in [*used, *params.results] if x.is_matrix)
-    return size("stmc") * sum(map(size, matrices))
+    room = params.options.room
+    return (room.likely if room else size("stmc")) * sum(map(size, matrices))
 
 
 def _results(*operands: Any, params: Params) -> list[jax.ShapeDtypeStruct]:
     sides = sides_of(params.operands, operands)
+    if room := params.options.room:
+        sides = {**sides, "r": (room.rows,)}
     return [x for field in params.results for x in field.types(sides)]
 
 
@@ -100,6 +103,8 @@ def _why_unsupported(*operands: Any, params: Params) -> str | None:
 
 def _rule(whole: str, *operands: Any, params: Params) -> str:
     sides, groups = sides_of(params.operands, operands), by_name(params.operands, operands)[1]
+    if room := params.options.room:
+        sides, whole = {**sides, "r": (room.rows,)}, f"{whole}tgr"
     return fields.rule(params.operands, params.results, sides, whole, groups)
 
 

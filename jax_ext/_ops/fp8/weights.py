@@ -1,4 +1,4 @@
-"""The forms in which a layer takes its weights, and the two orientations that it needs."""
+"""The forms in which a layer takes its operands, and the two orientations of its weights."""
 
 from collections.abc import Callable
 from typing import Any
@@ -11,13 +11,23 @@ from jax_ext._base.coercion import as_arrays
 from jax_ext._base.numerics import FLOATS
 from jax_ext._dispatch.residuals import named
 from jax_ext._ops.fp8.fields import Field
-from jax_ext._ops.fp8.formats import BLOCK, E4M3, OF_WEIGHTS, Forms, Scaled, Weights, checked_pair
+from jax_ext._ops.fp8.formats import (
+    BLOCK,
+    E4M3,
+    OF_ROWS,
+    OF_WEIGHTS,
+    Forms,
+    Scaled,
+    Tokens,
+    Weights,
+    checked_pair,
+)
 from jax_ext._ops.fp8.passes import Options
 from jax_ext._ops.fp8.rules import bind, quantize_p
 
 
 def is_quantized(w: object) -> bool:
-    return isinstance(w, Weights | tuple | list) and any(
+    return isinstance(w, Weights | Tokens | tuple | list) and any(
         getattr(x, "dtype", None) == E4M3 for x in jax.tree.leaves(w)
     )
 
@@ -30,6 +40,19 @@ def checked_floats(operation: str, argument: str, value: Any) -> jax.Array:
             f"{operation}'s {argument} is {array.dtype}, but must be floats of 16 or 32 bits; {fix}"
         )
     return array
+
+
+def checked_tokens(operation: str, x: Any) -> Forms:
+    if not isinstance(x, Tokens):
+        return Forms(checked_floats(operation, "x", x))
+    master = checked_floats(operation, "x", x.master)
+    pair = checked_pair(operation, "x", (x.values, x.scales), OF_ROWS)
+    if pair.values.shape != master.shape:
+        raise TypeError(
+            f"{operation}'s x has values of shape {pair.values.shape} and a master of shape "
+            f"{master.shape}; pass it as moe.dispatch gave it"
+        )
+    return Forms(master, lax.stop_gradient(pair))
 
 
 def checked_weights(operation: str, argument: str, w: Any, pair_is_transposed: bool) -> Forms:

@@ -1,12 +1,13 @@
 """Checks of the arguments that the functions of `jax_ext.moe` have in common."""
 
+import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_ext._base.coercion import as_arrays, as_int32
+from jax_ext._base.coercion import as_arrays, as_int32, integer
 
 
 def local_ids(operation: str, expert_ids: Any, offset: Any) -> jax.Array:
@@ -30,6 +31,23 @@ def router_weights(operation: str, weights: Any, shape: tuple[int, ...]) -> jax.
             "one for each choice"
         )
     return array.astype(np.float32)
+
+
+def capacity(operation: str, given: Any, choices: tuple[int, ...], ranks: int) -> int | None:
+    """None for one that nothing can exceed."""
+    if (most := ranks * math.prod(choices)) >= 2**31:
+        raise ValueError(
+            f"{operation}'s expert_ids have {most} choices on all devices together, but it takes "
+            "fewer than 2**31; call it on parts of the tokens"
+        )
+    if given is None:
+        return None
+    if (count := integer(f"{operation}'s capacity", given)) < max(choices[-1], 1):
+        raise ValueError(
+            f"{operation}'s capacity is {count}, which one token could exceed; it counts a "
+            f"device's choices, so use {max(choices[-1], 1)} or more"
+        )
+    return count if count < most else None
 
 
 def check_floats(operation: str, array: jax.Array) -> None:

@@ -19,9 +19,9 @@ from jax_ext._gemm.gathered import Gathered, Operands, Rows
 from jax_ext._gemm.transposed import Transposed
 from jax_ext._kernel.buffer import Buffer
 from jax_ext._kernel.launch import Launch
-from jax_ext._ops.moe.layer import KEPT, Arrays, ExpertsParams, Layout
+from jax_ext._ops.moe.layer import KEPT, Arrays, ExpertsParams, Layout, Room
 from jax_ext._ops.moe.reference import through_bias
-from jax_ext._ops.moe.sorting import sort_with_kernel, unsort_with_kernel
+from jax_ext._ops.moe.sorting import is_kept, of_choices, sort_with_kernel, unsort_with_kernel
 from jax_ext._ops.ragged_dot import launch as ragged
 from jax_ext._ops.ragged_dot.weight_gradient import Outer
 
@@ -61,47 +61,52 @@ def _inward_weights(arrays: Arrays, layout: Layout) -> list[jax.Array]:
     return [_merged(arrays["w_gate"], "w_gate", layout)]
 
 
-def _sorted_product(rows: tuple[int, int], w: jax.Array, transpose_weights: bool) -> Transposed:
-    x, sizes = (jax.ShapeDtypeStruct(shape, w.dtype) for shape in (rows, w.shape[:1]))
-    return Transposed.choose(x, w, [sizes], transpose_weights)
+def _sorted_product(room: Room, inner: int, w: jax.Array, transpose_weights: bool) -> Transposed:
+    x, sizes = (jax.ShapeDtypeStruct(shape, w.dtype) for shape in ((room.rows, inner), w.shape[:1]))
+    return Transposed.choose(x, w, [sizes], transpose_weights, likely=room.likely)
 
 
 def forward(arrays: Arrays, params: ExpertsParams) -> Arrays:
     layout, x, ids = params.layout, arrays["x"], arrays["ids"]
     held, n = map(layout.sides(arrays).__getitem__, "gn")
-    up = Gathered.choose(ids.size, held, n, layout.transposed, products=2)
-    down = _sorted_product((ids.size, n), arrays["w_down"], layout.transposed)
+    room = layout.rows(ids)
+    up = Gathered.choose(room.rows, held, n, layout.transposed, products=2, likely=room.likely)
+    down = _sorted_product(room, n, arrays["w_down"], layout.transposed)
     order, tables = sort_with_kernel(ids, held, [y.strips.table(clears=False) for y in (up, down)])
 
     is_concatenated = layout.fusion == "concatenated"
     weights = [arrays["w_gate"]] if is_concatenated else _inward_weights(arrays, layout)
     biases = [arrays[name] for name in ("b_gate", "b_up") if name in arrays]
     run = _with_program(params.activation, 2, "up", _up)
-    operands = Rows(x, order.choices), weights, tables[0]
+    operands = Rows(x, order.choices, ids.shape[1]), weights, tables[0]
     (hidden, *kept), _ = run(
         operands, biases, how=up, layout=layout, keeps="gate" in params.results
     )
     if params.clears:
-        kept = [jnp.where(order.rows.reshape(-1, 1) >= 0, y, 0) for y in kept]
+        kept = [jnp.where(is_kept(order, layout.room)[:, None], y, 0) for y in kept]
     y = ragged.run(down, (hidden, [arrays["w_down"]], tables[1:]), x.dtype)
     b_down = (arrays["b_down"], ids) if "b_down" in arrays else None
     return {
-        "y": unsort_with_kernel(y, order.rows, arrays["weights"], b_down),
-        **{name: x.reshape(*ids.shape, n) for name, x in zip(KEPT, kept, strict=False)},
+        "y": unsort_with_kernel(y, order.rows, arrays["weights"], b_down, has_gaps=room.has_gaps),
+        **{
+            name: x if layout.room else x.reshape(*ids.shape, n)
+            for name, x in zip(KEPT, kept, strict=False)
+        },
     }
 
 
 def backward(arrays: Arrays, params: ExpertsParams) -> Arrays:
     layout, x, ids, dtype = params.layout, arrays["x"], arrays["ids"], arrays["x"].dtype
     held, h, n = map(layout.sides(arrays).__getitem__, "ghn")
-    rows, backwards, inward = ids.size, not layout.transposed, _inward_weights(arrays, layout)
+    room, k = layout.rows(ids), ids.shape[1]
+    rows, backwards, inward = room.rows, not layout.transposed, _inward_weights(arrays, layout)
     parts, width = len(inward), 2 * n // len(inward)  # Of the pre-activations' cotangent.
 
     def outer(m: int, n: int, dtype: Any = dtype, **how: Any) -> Outer:
-        return Outer.of((rows, m, n), held, held, dtype, gathers=True, **how)
+        return Outer.of((rows, m, n), held, held, dtype, gathers=True, likely=room.likely, **how)
 
-    to_hidden = Gathered.choose(rows, held, n, backwards)
-    to_x = _sorted_product((rows, 2 * n), inward[0], backwards)
+    to_hidden = Gathered.choose(rows, held, n, backwards, likely=room.likely)
+    to_x = _sorted_product(room, 2 * n, inward[0], backwards)
     outers = {
         "w_down": outer(h, n, transposes=backwards),
         "w_gate": outer(h, width, parts=parts, transposes=layout.transposed),
@@ -117,7 +122,7 @@ def backward(arrays: Arrays, params: ExpertsParams) -> Arrays:
     order, made = sort_with_kernel(ids, held, [*requests.values()])
     tables = dict(zip(requests, made, strict=True))
 
-    dy = Rows(arrays["y"], order.choices)
+    dy = Rows(arrays["y"], order.choices, k)
     run = _with_program(params.derivative, 3, "hidden_gradient", _hidden)
     operands = dy, [arrays["w_down"]], tables["hidden"]
     saved = [arrays[name] for name in (*KEPT, "weights")]
@@ -125,8 +130,8 @@ def backward(arrays: Arrays, params: ExpertsParams) -> Arrays:
     d_pair = d_pair.reshape(rows, parts, width)
     dx = ragged.run(to_x, (d_pair, inward, [tables["x"]]), dtype)
     found = {
-        "x": unsort_with_kernel(dx, order.rows),
-        "weights": jnp.where(order.rows >= 0, d_weights.sum(1).reshape(ids.shape), 0),
+        "x": unsort_with_kernel(dx, order.rows, has_gaps=room.has_gaps),
+        "weights": of_choices(d_weights.sum(1), order, layout.room),
     }
 
     def gradients(name: str, a: Any, b: jax.Array) -> list[jax.Array]:
@@ -136,13 +141,13 @@ def backward(arrays: Arrays, params: ExpertsParams) -> Arrays:
         return {x: y.reshape(arrays[x].shape) for x, y in zip(names, values, strict=False)}
 
     (found["w_down"],) = gradients("w_down", dy, hidden)
-    found |= as_stored(["w_gate", "w_up"], gradients("w_gate", Rows(x, order.choices), d_pair))
+    found |= as_stored(["w_gate", "w_up"], gradients("w_gate", Rows(x, order.choices, k), d_pair))
     if "b_gate" in arrays:
         sums = gradients("b_gate", jnp.ones_like(x, shape=(rows, PIECE_COLUMNS)), d_pair)
         found |= as_stored(["b_gate", "b_up"], [y[:, 0] for y in sums])
     if "b_down" in arrays:
         # A weight is two 16-bit terms, in columns of their own.
-        weights = arrays["weights"].reshape(-1, 1)[order.choices]
+        weights = arrays["weights"].reshape(-1, 1)[order.choices[:rows]]
         terms = jnp.concatenate(mixed.terms(weights, 2), 1).astype(dtype)
         (of_terms,) = gradients("b_down", dy, jnp.pad(terms, [(0, 0), (0, PIECE_COLUMNS - 2)]))
         found["b_down"] = of_terms[..., :2].sum(-1).astype(dtype)
@@ -170,7 +175,14 @@ def _up(
         "columns": how.columns,
         "bias_stride": stride,
     }
-    return how.launch(operands, [fields], [hidden, *kept], KEEPS=keeps, HAS_BIASES=bool(biases))
+    return how.launch(
+        operands,
+        [fields],
+        [hidden, *kept],
+        KEEPS=keeps,
+        HAS_BIASES=bool(biases),
+        BY_ROW=bool(layout.room),
+    )
 
 
 def _hidden(
@@ -185,4 +197,10 @@ def _hidden(
     fields = dict(zip([*KEPT, "weights"], saved, strict=True)) | results
     sides = {"columns": how.columns, "partials": how.partials}
     is_interleaved = layout.fusion == "interleaved"
-    return how.launch(operands, [fields | sides], [*results.values()], INTERLEAVED=is_interleaved)
+    return how.launch(
+        operands,
+        [fields | sides],
+        [*results.values()],
+        INTERLEAVED=is_interleaved,
+        BY_ROW=bool(layout.room),
+    )

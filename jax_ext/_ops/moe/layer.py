@@ -15,20 +15,29 @@ type Arrays = dict[str, jax.Array]
 KEPT = ("gate", "up")
 
 
+class Room(NamedTuple):
+    """A bound on the choices that have an expert. The pre-activations then lie by sorted row."""
+
+    rows: int
+    likely: int  # Tiles are chosen for so many.
+    has_gaps: bool  # A token without an expert may get no row of the result, or of its gradient.
+
+
 class Layout(NamedTuple):
     """Fused weights and biases are w_gate and b_gate alone, with a dimension p of side 2."""
 
     fusion: Literal["separate", "concatenated", "interleaved"]
     transposed: bool
+    room: Room | None = None
 
     def letters(self, name: str) -> str:
-        """Tokens are t, of any rank. Then choices are c, experts g, hidden h and the width n."""
+        """Tokens are t, of any rank. Choices are c, rows r, experts g, hidden h and the width n."""
         n = {"separate": "n", "concatenated": "pn", "interleaved": "np"}[self.fusion]
         inwards, outwards = (f"g{n}h", "ghn") if self.transposed else (f"gh{n}", "gnh")
         return {
             **dict.fromkeys(["x", "y"], "th"),
             **dict.fromkeys(["ids", "weights"], "tc"),
-            **dict.fromkeys(KEPT, "tcn"),
+            **dict.fromkeys(KEPT, "rn" if self.room else "tcn"),
             **dict.fromkeys(["w_gate", "w_up"], inwards),
             **dict.fromkeys(["b_gate", "b_up"], f"g{n}"),
             "w_down": outwards,
@@ -39,6 +48,9 @@ class Layout(NamedTuple):
         """Of all but the tokens."""
         down = dict(zip(self.letters("w_down"), arrays["w_down"].shape, strict=True))
         return {**down, "c": arrays["ids"].shape[-1], "p": 2}
+
+    def rows(self, ids: Any) -> Room:
+        return self.room or Room(ids.size, ids.size, has_gaps=False)
 
     def pair(self, arrays: Arrays, kind: str) -> Sequence[jax.Array]:
         """The gate's and up's weights (w) or biases (b)."""

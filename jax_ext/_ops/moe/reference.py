@@ -16,14 +16,18 @@ class _Sorted:
 
     def __init__(self, arrays: Arrays, params: ExpertsParams) -> None:
         self.ids, self.transposed = arrays["ids"], params.layout.transposed
-        self.order = sort_with_lax(self.ids, held := len(arrays["w_down"]))
+        self.room, self.order = (
+            params.layout.room,
+            sort_with_lax(self.ids, held := len(arrays["w_down"])),
+        )
+        self._choices = self.order.choices[: params.layout.rows(self.ids).rows]
         self._params = RaggedDotParams(held, arrays["x"].dtype, params.precision)
 
     def tokens(self, x: jax.Array) -> jax.Array:
-        return x[self.order.choices // self.ids.shape[1]]
+        return x[self._choices // self.ids.shape[1]]
 
     def choices(self, x: jax.Array) -> jax.Array:
-        return x.reshape(self.ids.size, *x.shape[2:])[self.order.choices]
+        return x.reshape(self.ids.size, *x.shape[2:])[self._choices]
 
     def product(self, a: jax.Array, b: jax.Array, **how: object) -> jax.Array:
         params = self._params._replace(**how)  # type: ignore[arg-type]
@@ -49,7 +53,9 @@ def forward(arrays: Arrays, params: ExpertsParams) -> Arrays:
     (hidden,) = params.activation.evaluate([y.astype(_FLOAT32) for y in pair])
     y = how.product(hidden.astype(dtype), arrays["w_down"], transpose_weights=layout.transposed)
     b_down = (arrays["b_down"], how.ids) if "b_down" in arrays else None
-    kept = {name: by_choice(x, how.order.rows) for name, x in zip(KEPT, pair, strict=True)}
+    kept = dict(
+        zip(KEPT, pair if how.room else (by_choice(x, how.order.rows) for x in pair), strict=True)
+    )
     return {"y": unsort_with_lax(y, how.order.rows, arrays["weights"], b_down), **kept}
 
 
@@ -59,7 +65,7 @@ def backward(arrays: Arrays, params: ExpertsParams) -> Arrays:
     weights = how.choices(arrays["weights"])[:, None]
     backwards = not layout.transposed
     unweighted = how.product(dy, arrays["w_down"], transpose_weights=backwards).astype(_FLOAT32)
-    pair = [how.choices(arrays[name]).astype(_FLOAT32) for name in KEPT]
+    pair = [(arrays[x] if how.room else how.choices(arrays[x])).astype(_FLOAT32) for x in KEPT]
     hidden, *d_pair = params.derivative.evaluate([*pair, weights * unweighted])
     d_pair = [d.astype(dtype) for d in d_pair]
     d_gate, d_up = (

@@ -37,17 +37,15 @@ def _by_name(operands: Any, params: ExpertsParams) -> dict[str, Any]:
 
 def multiplications(*operands: Any, params: ExpertsParams) -> int:
     arrays = _by_name(operands, params)
-    sides = params.layout.sides(arrays)
-    return (6 if params.is_backward else 3) * arrays["ids"].size * sides["h"] * sides["n"]
+    sides, rows = params.layout.sides(arrays), params.layout.rows(arrays["ids"]).likely
+    return (6 if params.is_backward else 3) * rows * sides["h"] * sides["n"]
 
 
 def _results(*operands: Any, params: ExpertsParams) -> list[jax.ShapeDtypeStruct]:
     arrays = _by_name(operands, params)
     x, width = arrays["x"], params.layout.sides(arrays)["n"]
-    types = {
-        "y": x,
-        **dict.fromkeys(KEPT, jax.ShapeDtypeStruct((*arrays["ids"].shape, width), x.dtype)),
-    }
+    rows = (room.rows,) if (room := params.layout.room) else arrays["ids"].shape
+    types = {"y": x, **dict.fromkeys(KEPT, jax.ShapeDtypeStruct((*rows, width), x.dtype))}
     found = [(types | arrays)[name] for name in params.results]
     return [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in found]
 
@@ -76,11 +74,12 @@ def _why_unsupported(*operands: Any, params: ExpertsParams) -> str | None:
 
 def _rule(*_: Any, params: ExpertsParams) -> str:
     """Tokens, experts and the width may be split. An array that lacks one is a sum over it."""
+    divisible = "n" if params.layout.room else "tgn"
 
     def spelled(name: str, is_result: bool) -> str:
         own = params.layout.letters(name)
-        words = [x if x in "tgn" else "_" for x in own]
-        words += [f"+{x}" for x in "tgn" if is_result and x not in own]
+        words = [x if x in divisible else "_" for x in own]
+        words += [f"+{x}" for x in divisible if is_result and x not in own]
         return " ".join(words).replace("t", "...")
 
     operands = ", ".join(spelled(name, False) for name in params.operands)
@@ -114,7 +113,8 @@ def _batch(operands: Results, dims: Sequence[int | None], **static: Any) -> Any:
     params = static["params"]
     has_tokens = ["t" in params.layout.letters(name) for name in params.operands]
     pairs = [*zip(operands, dims, has_tokens, strict=True)]
-    if params.is_backward or static["batches"] or any(d is not None and not t for _, d, t in pairs):
+    is_plain = not (params.is_backward or params.layout.room or static["batches"])
+    if not is_plain or any(d is not None and not t for _, d, t in pairs):
         return None
     tokens, their_dims = zip(*((x, dim) for x, dim, is_own in pairs if is_own), strict=True)
     stacked = iter(jax.vmap(lambda *x: x, their_dims)(*tokens))

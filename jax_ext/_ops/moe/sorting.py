@@ -15,6 +15,7 @@ from jax_ext._gemm.group_table import TableRequest
 from jax_ext._kernel.buffer import Buffer
 from jax_ext._kernel.decorator import kernel
 from jax_ext._kernel.launch import Builtin, Launch
+from jax_ext._ops.moe.layer import Room
 
 _MOST_EXPERTS = 8192  # Four warps' counters for so many fill the shared memory.
 _MOST_COUNTERS = 4 * _MOST_EXPERTS
@@ -112,6 +113,20 @@ def by_choice(sorted_rows: jax.Array, rows: jax.Array) -> jax.Array:
     return sorted_rows.at[rows].get(mode="fill", fill_value=0, wrap_negative_indices=False)
 
 
+def is_kept(order: Permutation, room: Room | None) -> jax.Array:
+    """Which rows of the pre-activations have an expert."""
+    if room:
+        return jnp.arange(room.rows, dtype=np.int32) < order.group_sizes.sum(dtype=np.int32)
+    return order.rows.ravel() >= 0
+
+
+def of_choices(values: jax.Array, order: Permutation, room: Room | None) -> jax.Array:
+    """From a vector that lies as the pre-activations do, with zeros for no expert."""
+    if room:
+        return by_choice(values, order.rows)
+    return jnp.where(order.rows >= 0, values.reshape(order.rows.shape), 0)
+
+
 def unsort_with_lax(
     y: jax.Array,
     rows: jax.Array,
@@ -134,13 +149,15 @@ def unsort_with_kernel(
     rows: Buffer,
     weights: Buffer | None = None,
     biases: tuple[Buffer, Buffer] | None = None,
+    *,
+    has_gaps: bool = False,
 ) -> Launch:
-    """The rows of `y` are whole pieces."""
+    """The rows of `y` are whole pieces. With `has_gaps`, a token that has none is not written."""
     *tokens, k = rows.shape
     out = Buffer((*tokens, y.shape[1]), y.dtype)
     return Builtin(
         method=f"sums of {k} rows",
-        args=[y, rows, weights, *(biases or (None, None)), out, rows.size // k],
+        args=[y, rows, weights, *(biases or (None, None)), out, rows.size // k, y.shape[0]],
         outputs=out,
         grid=ceil_div(out.size, PIECE_COLUMNS * _UNSORT_THREADS),
         block=_UNSORT_THREADS,
@@ -150,5 +167,6 @@ def unsort_with_kernel(
             "K": k,
             "HAS_WEIGHTS": weights is not None,
             "HAS_BIASES": biases is not None,
+            "HAS_GAPS": has_gaps,
         },
     )

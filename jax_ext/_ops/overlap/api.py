@@ -55,7 +55,7 @@ def start[**P, T](function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs
         return Future(function(*args, **kwargs))
 
 
-def _started[**P](collective: Callable[P, Any]) -> Callable[P, Future[Any]]:
+def started[**P](collective: Callable[P, Any]) -> Callable[P, Future[Any]]:
     @functools.wraps(collective, assigned=())
     def call(*args: P.args, **kwargs: P.kwargs) -> Future[Any]:
         return start(collective, *args, **kwargs)
@@ -65,11 +65,11 @@ def _started[**P](collective: Callable[P, Any]) -> Callable[P, Future[Any]]:
     return call
 
 
-psum_start = _started(reduce.psum)
-pmean_start = _started(reduce.pmean)
-pmax_start = _started(reduce.pmax)
-pmin_start = _started(reduce.pmin)
-all_gather_start = _started(exchange.all_gather)
-psum_scatter_start = _started(exchange.psum_scatter)
-all_to_all_start = _started(exchange.all_to_all)
-ppermute_start = _started(exchange.ppermute)
+psum_start = started(reduce.psum)
+pmean_start = started(reduce.pmean)
+pmax_start = started(reduce.pmax)
+pmin_start = started(reduce.pmin)
+all_gather_start = started(exchange.all_gather)
+psum_scatter_start = started(exchange.psum_scatter)
+all_to_all_start = started(exchange.all_to_all)
+ppermute_start = started(exchange.ppermute)

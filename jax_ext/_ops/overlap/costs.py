@@ -1,25 +1,30 @@
 """Rough times on an H100, by which collectives are placed. A wrong one costs only time."""
 
 import math
-from typing import Any
+from typing import Any, cast
 
+import jax
 from jax.core import ShapedArray
 from jax.extend.core import JaxprEqn, jaxprs_in_params
 
 from jax_ext._base.devices import most_blocks_beside, multiprocessor_count
-from jax_ext._dispatch import flops
+from jax_ext._dispatch import flops, topology
 from jax_ext._dispatch.sharding import batches as batched
 from jax_ext._ops.collective_matmul.rules import gather_p, scatter_p
 from jax_ext._ops.collectives.algorithm import link_bytes
 from jax_ext._ops.collectives.launch import packets_of
+from jax_ext._ops.collectives.peers import Peers
 from jax_ext._ops.collectives.reference import Pattern
 from jax_ext._ops.collectives.rules import collective_p
 from jax_ext._ops.collectives.varying import vary_p
+from jax_ext._ops.expert_parallel.routes import Transfer
+from jax_ext._ops.expert_parallel.rules import dispatch_p, fetch_p, send_p
 
 # In a microsecond: of a multiprocessor, of the GPU, and what a block of NCCL's sends over NVLink.
-_MULTIPLICATIONS, _MEMORY_BYTES, _BLOCK_BYTES = 2.65e6, 2.5e6, 22e3
-_NETWORK_SLOWDOWN = 8
+_MULTIPLICATIONS, MEMORY_BYTES, _BLOCK_BYTES = 2.65e6, 2.5e6, 22e3
+_NETWORK_SLOWDOWN, _LINK_BLOCKS = 8, 16
 _FUSED_PRODUCTS = gather_p, scatter_p
+TRANSFERS = dispatch_p, send_p, fetch_p
 _KERNELS = (
     "jax_ext_",
     "ffi_call",
@@ -61,11 +66,24 @@ def microseconds(equation: JaxprEqn) -> float | None:
 
 
 def block_microseconds(equation: JaxprEqn) -> float:
-    """What a collective would take with one block."""
+    """What a collective or a transfer of tokens would take with one block."""
+    if equation.primitive in TRANSFERS:
+        x, by_token = (cast(ShapedArray, y.aval) for y in equation.invars[:2])
+        peers, how = equation.params["peers"], equation.params["how"]
+        return _LINK_BLOCKS * transfer_microseconds(by_token.shape[0], x, peers, how)
     collective = equation.params["collective"]
     packets = sum(packets_of(x.aval, collective.pattern) for x in equation.invars)
     sent = link_bytes(collective.pattern, collective.team.size, packets)
     return sent * (_NETWORK_SLOWDOWN if collective.is_distant else 1) / _BLOCK_BYTES
+
+
+def transfer_microseconds(tokens: int, x: Any, peers: Peers, how: Transfer) -> float:
+    """On a full link. While tracing, only a team's size can show that it spans hosts."""
+    ranks, row_bytes = peers.team.size, x.shape[1] * (1 if how.fp8 else x.dtype.itemsize)
+    count = topology.host_count()
+    hosts = math.ceil(ranks * count / jax.device_count()) if count > 1 else 1
+    copies = max(how.likely_copies(ranks), _NETWORK_SLOWDOWN * how.likely_copies(hosts))
+    return tokens * copies * row_bytes / (_LINK_BLOCKS * _BLOCK_BYTES)
 
 
 def later_block_microseconds(equation: JaxprEqn) -> float:
@@ -99,4 +117,4 @@ def _size(aval: Any) -> int:
 def _of_kernel(equation: JaxprEqn, multiplications: int) -> float:
     types: list[Any] = [x.aval for x in [*equation.invars, *equation.outvars]]
     moved = sum(_size(x) and _size(x) * x.dtype.itemsize for x in types)
-    return max(moved / _MEMORY_BYTES, multiplications / _MULTIPLICATIONS / multiprocessor_count())
+    return max(moved / MEMORY_BYTES, multiplications / _MULTIPLICATIONS / multiprocessor_count())

@@ -49,6 +49,11 @@ class Step:
             equation.primitive is collective_p and compat.is_plain(equation) and not self.is_anchor
         )
 
+    @property
+    def is_transfer(self) -> bool:
+        """Whether it moves an expert layer's tokens, and has been started."""
+        return self.equation.primitive in costs.TRANSFERS and self.is_started
+
 
 def has_movable(jaxpr: Jaxpr) -> bool:
     """Whether it has a collective or a started kernel, outside any loop or branch."""

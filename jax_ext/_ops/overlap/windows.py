@@ -12,6 +12,7 @@ from jax.extend.core import Var
 from jax_ext._base import compat
 from jax_ext._base.devices import most_blocks_beside
 from jax_ext._ops.collectives.reference import Pattern
+from jax_ext._ops.expert_parallel.rules import fetch_p
 from jax_ext._ops.overlap import costs
 from jax_ext._ops.overlap.combining import has_kernel
 from jax_ext._ops.overlap.dataflow import Slots, Step
@@ -60,6 +61,13 @@ class Schedule:
     def _window(self, step: Step, ready: int) -> Window | None:
         clock, needed = self._clock, self._slots.needed[step]
         position = min(max(ready, step.position), needed)
+        if step.is_transfer:
+            # A combine goes at once, as its rows are the larger array.
+            begin = ready if step.equation.primitive is fetch_p else position
+            if not (most := step.equation.params["peers"].tuning.overlap_blocks) or begin >= needed:
+                return None
+            time = costs.block_microseconds(step.equation) / most
+            return Window(begin, self._end(begin, time, needed), needed)
         if not has_kernel(step):
             is_started = step.is_started and not step.is_collective
             return Window(position, needed, needed) if is_started and position < needed else None
@@ -76,7 +84,7 @@ class Schedule:
         if collective.pattern == Pattern.ALL_GATHER:
             latest = bisect.bisect_right(clock, clock[end] - _MARGIN * time) - 1
             begin = max(ready, min(latest, position if step.is_started else end, end - 1))
-        end = min(end, max(begin + 1, bisect.bisect_left(clock, clock[begin] + _MARGIN * time)))
+        end = self._end(begin, time, end)
         if step.is_started:
             return Window(begin, end, needed)
         beside = clock[end] - clock[begin]
@@ -85,17 +93,21 @@ class Schedule:
         )
         return Window(begin, end, end) if min(time, beside) > price else None
 
+    def _end(self, begin: int, time: float, latest: int) -> int:
+        enough = bisect.bisect_left(self._clock, self._clock[begin] + _MARGIN * time)
+        return min(latest, max(begin + 1, enough))
+
     def _share_multiprocessors(self) -> None:
         """Calls run one after another, so each hurries for the others that share its window."""
         load = [0.0] * self._slots.end
         for step, (begin, end, _) in self.windows.items():
-            if step.is_collective:
+            if step.is_collective or step.is_transfer:
                 beside = max(self._clock[end] - self._clock[begin], 1)
                 for slot in range(begin, end):
                     load[slot] += _MARGIN * costs.block_microseconds(step.equation) / beside
         for step, (begin, end, _) in self.windows.items():
             blocks = min(costs.team_blocks(step.equation), most_blocks_beside())
-            if step.is_collective:
+            if step.is_collective or step.is_transfer:
                 blocks = _take_blocks(step, max(load[begin:end]))
             for anchor in self._slots.anchors[begin:end]:
                 if anchor.microseconds:
@@ -103,13 +115,17 @@ class Schedule:
 
 
 def _take_blocks(step: Step, wanted: float) -> int:
-    collective = step.equation.params["collective"]
-    tuning = collective.tuning
+    params = step.equation.params
+    tuning = params["peers" if step.is_transfer else "collective"].tuning
     most = min(tuning.overlap_blocks, tuning.max_blocks, most_blocks_beside())
     blocks = min(_LEAST_BLOCKS * math.ceil(wanted / _LEAST_BLOCKS), most)
-    tuning = dataclasses.replace(tuning, max_blocks=blocks)
-    collective = dataclasses.replace(collective, tuning=tuning, is_overlapped=True)
-    step.equation = step.equation.replace(params=step.equation.params | {"collective": collective})
+    if step.is_transfer:
+        changed = {"how": params["how"]._replace(blocks=blocks)}
+    else:
+        tuning = dataclasses.replace(tuning, max_blocks=blocks)
+        collective = dataclasses.replace(params["collective"], tuning=tuning, is_overlapped=True)
+        changed = {"collective": collective}
+    step.equation = step.equation.replace(params=params | changed)
     return blocks
 
 

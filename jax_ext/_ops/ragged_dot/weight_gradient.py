@@ -50,10 +50,11 @@ class Outer(NamedTuple):
         parts: int = 1,
         transposes: bool = False,
         tiling: Tiling | None = None,
+        likely: int = 0,
     ) -> Self:
-        """`sides` are the rows, and the columns of a and of b."""
+        """`sides` are the rows, and the columns of a and of b. `likely` rows have a group."""
         rows, m, n = sides
-        problem = Problem(m, n, ceil_div(rows, listed), held * parts, transpose_a=True)
+        problem = Problem(m, n, ceil_div(likely or rows, listed), held * parts, transpose_a=True)
         among = whole_tilings(problem, *GATHERING_TILES * gathers)
         tiling = tiling or choose_tiling(problem, free_multiprocessors(), among)
         return cls(rows, problem, tiling, dtype, parts, transposes)

@@ -1,6 +1,8 @@
 // What follows the barriers in a team's workspace. Part of the stored format.
 #pragma once
 
+#include "team_layout.h"
+
 namespace jax_ext::detail {
 
 constexpr int kMailboxBlocks = 32;
@@ -32,6 +34,12 @@ struct alignas(128) ProgressCounters {
   unsigned counts[kProgressSlots][8];  // One for each sender.
   unsigned finished_blocks;
   unsigned finished_senders[kProgressSlots][8];  // This rank's own, for each receiver.
+};
+
+// A kernel with receive buffers has a workspace apart: this, and then the two buffers.
+struct alignas(128) ReceiveState {
+  unsigned parity, finished_blocks;
+  unsigned long long flags[2][kMaxTeamBlocks][kMaxRanks];
 };
 
 }  // namespace jax_ext::detail

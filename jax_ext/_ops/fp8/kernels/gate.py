@@ -51,7 +51,7 @@ def gate(
     found, _ = run(
         (arrays.aligned(x), [*map(arrays.aligned, weights)], tables),
         [padded_to(b.astype(np.float32), BLOCK) for b in biases],
-        rows.choices if keeps else None,
+        rows.kept_at if keeps else None,
         tiles=tiles,
         width=width,
         KEEPS=keeps,
@@ -106,7 +106,7 @@ def gate_gradient(
     (d_pair, d_weights, by_tokens), _ = run(
         (arrays.aligned(dy), [arrays.aligned(w_down)], tables),
         [*map(arrays.aligned, kept)],
-        rows.choices,
+        rows.kept_at,
         weights,
         tiles=tiles,
         parts=parts,

@@ -35,6 +35,7 @@ def quantize(x: Any, rows: Rows, held: int, wanted: tuple[bool, ...], power_of_t
         make_table(rows.groups, request=request) if rows.groups else None,
         rows.choices,
         shape=(count, columns, held),
+        per_token=rows.per_token or count // len(values),
         wanted=wanted,
         power_of_two=power_of_two,
     )
@@ -81,6 +82,7 @@ def _rows(
     choices: Buffer | None,
     *,
     shape: Any,
+    per_token: int,
     wanted: Any,
     power_of_two: bool,
 ) -> Launch:
@@ -95,7 +97,7 @@ def _rows(
         "choices": choices,
         "spans": span_count(table) if table else 0,
         "count": count,
-        "per_token": count // source[0].shape[0],
+        "per_token": per_token,
         "blocks": blocks,
     }
     grid = blocks * ceil_div(columns, band * BLOCK)

@@ -44,8 +44,8 @@ class KernelSteps(NamedTuple):
         return sort_with_kernel(ids, self.held)[0]
 
     def unsort(
-        self, y: jax.Array, rows: jax.Array, weights: Any = None, biases: Any = None
+        self, y: jax.Array, rows: jax.Array, weights: Any = None, biases: Any = None, **how: bool
     ) -> jax.Array:
         biases = biases and (padded_to(biases[0], PIECE_COLUMNS), biases[1])
-        sums = unsort_with_kernel(padded_to(y, PIECE_COLUMNS), rows, weights, biases)
+        sums = unsort_with_kernel(padded_to(y, PIECE_COLUMNS), rows, weights, biases, **how)
         return sums[:, : y.shape[1]]
