@@ -18,6 +18,8 @@ from memory import symmetric_cases, test_lifetime
 from ops import fused_cases
 from ops.collectives import cases as collective_cases
 from ops.collectives.cases import ALGORITHMS, whole_family
+from ops.expert_parallel import cases as expert_cases
+from ops.expert_parallel.changing_routes import wrong_elements
 from ops.overlap import cases as overlap_cases
 from project.test_examples import EXAMPLES, MLP
 from support.arrays import whole_numbers
@@ -54,6 +56,7 @@ def by_name(values):
         collective_cases.nan_wins_an_extreme,
         collective_cases.sums_have_the_bits_of_rank_order,
         *overlap_cases.CASES,
+        *expert_cases.CASES,
         *overlap_cases.KERNEL_CASES,
         *peer_kernel_cases.CASES,
         *fused_cases.CASES,
@@ -217,6 +220,20 @@ def test_100_000_mixed_collectives():
     assert_shards(counts, np.uint32([count, 0, count * rounds * CALLS_IN_A_ROUND]))
     after = _native.counters()
     assert after["captured_calls"] > before["captured_calls"] and not after["host_calls"]
+
+
+def test_10_000_steps_of_changing_routing():
+    steps, mesh = 10, world()
+
+    @jax.shard_map(mesh=mesh, in_specs=EACH, out_specs=EACH, check_vma=False)
+    def run(counts):
+        return counts + jnp.array([steps, wrong_elements(counts[0, 0], steps=steps)], np.uint32)
+
+    run = jax.jit(run, compiler_options=IN_GRAPHS)
+    counts = run(sharded(mesh, np.zeros((mesh.size, 2), np.uint32))).block_until_ready()
+    for _ in range(10_000 // steps - 1):
+        counts = run(counts)
+    assert_shards(counts, np.uint32([10_000, 0]))
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,7 @@ def test_every_operation_has_a_record():
     homes = {name: getattr(value, "__module__", "") for name, value in vars(jax_ext).items()}
     operations = {name for name, home in homes.items() if "._ops." in home} - {"collective_tuning"}
     in_overlap_checks = {name for check in overlap_checks.checks(2) for name in check.names}
-    assert set(NAMES) == operations - in_overlap_checks | {"fp8", "moe"}
+    assert set(NAMES) == operations - in_overlap_checks | {"fp8", "moe", "moe.dispatch"}
 
 
 @pytest.mark.parametrize("name", NAMES)

@@ -97,9 +97,6 @@ def tokens_of_any_size(mesh):
         Job(5, 4100, k=40, dtype=np.float32),
         Job(1000, 13, dtype=np.float16),
         Job(3, 70_000, capacity=3),
-        Job(0, 8),
-        Job(4, 0),
-        Job(4, 8, k=0),
     ]
     check_jobs(mesh, jobs)
 

@@ -1,0 +1,214 @@
+"""Expert parallelism in one process: the transfers beside lax and a copy, and the split layer
+beside the unsplit one.
+
+    python -m jax_ext._testing.virtual_gpus 8 benchmarks/expert_parallel.py [transfers] [layer]
+
+On virtual GPUs, all ranks' bytes pass through one memory, and a rank has its share of the
+multiprocessors. The copy and the unsplit layer run in a process that has the whole GPU.
+"""
+
+import functools
+import itertools
+import json
+import os
+import subprocess
+import sys
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import harness
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import P, lax
+from jax.sharding import Mesh
+
+import jax_ext
+from jax_ext import moe
+from jax_ext._testing import timer
+from jax_ext._testing.cases.expert_parallel import plain_combine, plain_dispatch
+from jax_ext._testing.check import AXIS
+
+
+class Model(NamedTuple):
+    hidden: int
+    width: int
+    experts: int
+    k: int = 8
+
+
+MODELS = {"DeepSeek-V3": Model(7168, 2048, 256), "Qwen3-30B-A3B": Model(2048, 768, 128)}
+TOKENS = 4096, 128
+# One GPU holds all ranks' weights and gradients, so the first keeps a quarter of its experts.
+LAYERS = {
+    "DeepSeek-V3, 64 experts": Model(7168, 2048, 64),
+    "Qwen3-30B-A3B": MODELS["Qwen3-30B-A3B"],
+}
+LAYER_TOKENS = 4096
+SKEWS = {"uniform": 0.0, "skewed": 1.0}  # The deviation of the experts' log popularity.
+OVER_LAX, OF_COPY, OVER_UNSPLIT = 2, 0.8, 1.15
+COPY_BYTES, ROUNDS = 1 << 30, 7
+
+
+def routing(model: Model, tokens: int, skew: float) -> np.ndarray:
+    random = np.random.default_rng(0)
+    keys = skew * random.standard_normal(model.experts) + random.gumbel(
+        size=(tokens, model.experts)
+    )
+    return np.argpartition(-keys, model.k)[:, : model.k].astype(np.int32)
+
+
+def normal(mesh: Mesh, *shape: int) -> jax.Array:
+    def own() -> jax.Array:
+        key = jax.random.key(lax.axis_index(AXIS), impl="unsafe_rbg")
+        return jax.random.normal(key, (shape[0] // mesh.size, *shape[1:]), jnp.bfloat16) / 32
+
+    return jax.block_until_ready(on(mesh, own)())
+
+
+def on(mesh: Mesh, body: Callable[..., Any]) -> Callable[..., Any]:
+    return jax.jit(
+        jax.shard_map(body, mesh=mesh, in_specs=P(AXIS), out_specs=P(AXIS), check_vma=False)
+    )
+
+
+def wall_times(calls: dict[str, Callable[[], Any]]) -> dict[str, float]:
+    def waiting(call: Callable[[], Any]) -> Callable[[], Any]:
+        jax.block_until_ready(call())
+        return lambda: jax.block_until_ready(call())
+
+    return timer.medians({name: waiting(x) for name, x in calls.items()}, timer.wall, ROUNDS)
+
+
+class Chains:
+    """Times what further calls add to a program, which leaves out its dispatch from the host."""
+
+    def __init__(self, mesh: Mesh, calls: dict[str, Any], operands: Any, count: int) -> None:
+        def chain(call: Callable[..., Any], length: int, *arrays: jax.Array) -> jax.Array:
+            *others, ids = arrays
+            for _ in range(length):
+                # All its results are made, and the next call waits for them.
+                results = jax.tree.leaves(lax.optimization_barrier(call(*others, ids)))
+                firsts = sum(jnp.float32(x.ravel()[0]) for x in results)
+                *others, ids = lax.optimization_barrier((*others, ids + (firsts == 1e30)))
+            return ids
+
+        lowered = {
+            f"{name} {length}": on(mesh, functools.partial(chain, call, length)).lower(*operands)
+            for name, call in calls.items()
+            for length in (1, 1 + count)
+        }
+        with ThreadPoolExecutor() as threads:
+            compiled = threads.map(lambda x: x.compile(), lowered.values())
+        self._programs = dict(zip(lowered, compiled, strict=True))
+        self._names, self._count = [*calls], count
+
+    def times(self, operands: Sequence[jax.Array]) -> dict[str, float]:
+        calls = {name: functools.partial(run, *operands) for name, run in self._programs.items()}
+        times, count = wall_times(calls), self._count
+        return {x: (times[f"{x} {1 + count}"] - times[f"{x} 1"]) / count for x in self._names}
+
+
+def ours(
+    x: Any, weights: Any, ids: Any, *, held: int, back: bool, push_tokens: Any = None, **how: Any
+) -> Any:
+    with jax_ext.collective_tuning(push_tokens=push_tokens):
+        sent = moe.dispatch(x, ids, weights, held * lax.axis_size(AXIS), AXIS, **how)
+    rows = (sent.x.values, sent.x.scales) if "fp8" in how else sent.x
+    return moe.combine(rows, sent) if back else rows, sent.expert_ids, sent.weights
+
+
+def plain(x: Any, weights: Any, ids: Any, *, held: int, back: bool) -> Any:
+    (rows, *choices), routes = plain_dispatch(x, weights, ids, held)
+    return plain_combine(rows, routes) if back else rows, *choices
+
+
+def transfers(mesh: Mesh, name: str, tokens: int, copy_rate: float) -> None:
+    model = MODELS[name]
+    held, x = model.experts // mesh.size, normal(mesh, mesh.size * tokens, model.hidden)
+    ways: dict[str, Any] = {"without zeros": functools.partial(ours, zero_fill=False)}
+    if tokens <= 128:
+        ways["direct"] = functools.partial(ours, zero_fill=False, push_tokens=0)
+    calls = {
+        f"{way}{suffix}": functools.partial(call, held=held, back=bool(suffix))
+        for way, call in ({"ours": ours, "lax": plain} | ways).items()
+        for suffix in ("", " and back")
+    }
+    calls["fp8"] = functools.partial(calls["without zeros"], fp8=True)
+    all_ids = {label: routing(model, len(x), skew) for label, skew in SKEWS.items()}
+
+    def operands(ids: np.ndarray) -> list[jax.Array]:
+        return [x, *jax.device_put((np.ones(ids.shape, np.float32), ids), x.sharding)]
+
+    first = operands(all_ids["skewed"])
+    got, want = (on(mesh, calls[f"{way} and back"])(*first)[0] for way in ("ours", "lax"))
+    assert np.array_equal(got.addressable_data(1), want.addressable_data(1))
+    chains = Chains(mesh, calls, first, 4 if tokens > 128 else 12)
+    for label, ids in all_ids.items():
+        there = chains.times(operands(ids))
+        back = {way: there[f"{way} and back"] - there[way] for way in ["ours", "lax", *ways]}
+        rows = (ids[..., None] // held == np.arange(mesh.size)).any(1).sum()
+        floor = (len(x) + rows) * model.hidden * 2 / copy_rate
+        print(f"{name}, {tokens} tokens a rank, {label}: a copy takes {floor:.1f} us")
+        for step, times in {"dispatch": there, "combine": back}.items():
+            print(
+                f"  {step} {times['ours']:.1f} us, over lax",
+                harness.at_least(times["lax"] / times["ours"], OVER_LAX),
+                f"of a copy {harness.at_least(floor / times['ours'], OF_COPY)}",
+                *(f"| {way} {times[way]:.1f} us, {floor / times[way]:.2f}" for way in ways),
+            )
+        print(f"  dispatch in fp8, without zeros {there['fp8']:.1f} us", flush=True)
+
+
+def layer_times(mesh: Mesh, tokens: int) -> dict[str, float]:
+    """Forward and backward."""
+    axis, times = {"axis_name": AXIS} if mesh.size > 1 else {}, {}
+
+    def step(ids: jax.Array, dy: jax.Array, x: jax.Array, *rest: jax.Array) -> Any:
+        y, backward = jax.vjp(lambda x, *rest: moe.experts(x, ids, *rest, **axis), x, *rest)
+        return y, backward(dy)
+
+    for name, model in LAYERS.items():
+        hidden, width, experts, k = model
+        shapes = [(tokens, hidden)] * 2 + [(tokens, k), *[(experts, hidden, width)] * 2]
+        arrays = [normal(mesh, *shape) for shape in [*shapes, (experts, width, hidden)]]
+        run = on(mesh, step)
+        for label, skew in SKEWS.items():
+            ids = jax.device_put(routing(model, tokens, skew), arrays[0].sharding)
+            times |= wall_times({f"{name}, {label}": functools.partial(run, ids, *arrays)})
+        del arrays
+    return times
+
+
+def on_the_whole_gpu(tokens: int) -> dict[str, float]:
+    mesh = Mesh(jax.devices()[:1], AXIS)
+    operands = normal(mesh, COPY_BYTES // 2), jnp.zeros(1, np.int32)
+    times = Chains(mesh, {"copy": lambda x, _: -x}, operands, 8).times(operands)
+    return times | (layer_times(mesh, tokens) if tokens else {})
+
+
+def main() -> None:
+    if tokens := os.environ.get("UNSPLIT_TOKENS"):
+        return print(json.dumps(on_the_whole_gpu(int(tokens))))
+    parts, mesh = harness.start_parts(__doc__, ["transfers", "layer"]), Mesh(jax.devices(), AXIS)
+    if mesh.size < 2:
+        sys.exit("This takes several GPUs, which may be virtual.")
+    total = mesh.size * LAYER_TOKENS
+    settings = os.environ | {"UNSPLIT_TOKENS": str(total * ("layer" in parts))}
+    shares_a_gpu = "VIRTUAL_GPUS" in settings
+    if shares_a_gpu:
+        del settings["LD_PRELOAD"], settings["VIRTUAL_GPUS"]
+    whole = json.loads(subprocess.check_output([sys.executable, __file__], env=settings))
+    gpus = 1 if shares_a_gpu else mesh.size
+    print(f"{mesh.size} ranks on {gpus} GPU(s)")
+    for name, count in itertools.product(MODELS, TOKENS) if "transfers" in parts else ():
+        transfers(mesh, name, count, gpus * 2 * COPY_BYTES / whole["copy"])
+    for name, time in layer_times(mesh, total).items() if "layer" in parts else ():
+        ratio = gpus * time / whole[name]
+        verdict = harness.below(ratio, OVER_UNSPLIT)
+        print(f"{name}: split {time:.0f} us, unsplit {whole[name]:.0f} us: {ratio:.3f} {verdict}")
+
+
+if __name__ == "__main__":
+    main()
