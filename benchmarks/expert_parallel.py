@@ -13,7 +13,7 @@ import json
 import os
 import subprocess
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -67,13 +67,13 @@ def normal(mesh: Mesh, *shape: int) -> jax.Array:
     return jax.block_until_ready(on(mesh, own)())
 
 
-def on(mesh: Mesh, body: Callable[..., Any]) -> Callable[..., Any]:
+def on(mesh: Mesh, body: Callable[..., Any]) -> Any:
     return jax.jit(
         jax.shard_map(body, mesh=mesh, in_specs=P(AXIS), out_specs=P(AXIS), check_vma=False)
     )
 
 
-def wall_times(calls: dict[str, Callable[[], Any]]) -> dict[str, float]:
+def wall_times(calls: Mapping[str, Callable[[], Any]]) -> dict[str, float]:
     def waiting(call: Callable[[], Any]) -> Callable[[], Any]:
         jax.block_until_ready(call())
         return lambda: jax.block_until_ready(call())
@@ -115,7 +115,7 @@ def ours(
 ) -> Any:
     with jax_ext.collective_tuning(push_tokens=push_tokens):
         sent = moe.dispatch(x, ids, weights, held * lax.axis_size(AXIS), AXIS, **how)
-    rows = (sent.x.values, sent.x.scales) if "fp8" in how else sent.x
+    rows: Any = (sent.x.values, sent.x.scales) if "fp8" in how else sent.x
     return moe.combine(rows, sent) if back else rows, sent.expert_ids, sent.weights
 
 
@@ -143,7 +143,7 @@ def transfers(mesh: Mesh, name: str, tokens: int, copy_rate: float) -> None:
 
     first = operands(all_ids["skewed"])
     got, want = (on(mesh, calls[f"{way} and back"])(*first)[0] for way in ("ours", "lax"))
-    assert np.array_equal(got.addressable_data(1), want.addressable_data(1))
+    assert (np.asarray(got.addressable_data(1)) == np.asarray(want.addressable_data(1))).all()
     chains = Chains(mesh, calls, first, 4 if tokens > 128 else 12)
     for label, ids in all_ids.items():
         there = chains.times(operands(ids))
@@ -163,10 +163,11 @@ def transfers(mesh: Mesh, name: str, tokens: int, copy_rate: float) -> None:
 
 def layer_times(mesh: Mesh, tokens: int) -> dict[str, float]:
     """Forward and backward."""
-    axis, times = {"axis_name": AXIS} if mesh.size > 1 else {}, {}
+    axis, times = AXIS if mesh.size > 1 else None, dict[str, float]()
 
     def step(ids: jax.Array, dy: jax.Array, x: jax.Array, *rest: jax.Array) -> Any:
-        y, backward = jax.vjp(lambda x, *rest: moe.experts(x, ids, *rest, **axis), x, *rest)
+        layer = functools.partial(moe.experts, axis_name=axis)
+        y, backward = jax.vjp(lambda x, *rest: layer(x, ids, *rest), x, *rest)
         return y, backward(dy)
 
     for name, model in LAYERS.items():

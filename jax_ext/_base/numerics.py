@@ -3,6 +3,7 @@
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 type DType = np.dtype[Any]
@@ -26,3 +27,14 @@ def default_precision() -> str | None:
 
 def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
+
+
+def search_sorted(ends: jax.Array, values: jax.Array) -> jax.Array:
+    """How many of `ends` are at most each value. JAX's own fails in a partly manual `shard_map`."""
+    count, found = len(ends), jnp.zeros_like(values)
+    for bit in reversed(range(count.bit_length())):
+        more = found + (1 << bit)
+        found = jnp.where(
+            (more <= count) & (ends[jnp.minimum(more, count) - 1] <= values), more, found
+        )
+    return found

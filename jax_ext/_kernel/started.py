@@ -1,5 +1,6 @@
 """Splits lowered launches into a start on the side stream, and a later done."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -46,10 +47,7 @@ class Started:
         self, lower: Callable[[], Sequence[Any]], hold: Callable[[Values], Values]
     ) -> None:
         """`hold` gives a launch's operands back, no sooner than it may start."""
-        # What has to wait for the done stays in here. The module owns it, in case of an error.
-        self._later = ir.Operation.create("stablehlo.case", regions=1).regions[0].blocks.append()
-        with ir.InsertionPoint(self._later):
-            self._results = lower()
+        self._later, self._results = _lowered_aside(lower)  # What waits for the done stays there.
         added = [x.operation for x in self._later.operations]
         self._launches = _last_launches(added)
         self.buffers = [x for launch in self._launches for x in launch.results]
@@ -80,6 +78,35 @@ class Started:
             _emit(op)
         self._later.owner.erase()
         return [finished.get(x, x) for x in self._results]
+
+
+class Deferred:
+    """Of what `lower` adds to the current block, holds back all that no early result needs."""
+
+    def __init__(self, lower: Callable[[], Sequence[Any]], is_early: Sequence[bool]) -> None:
+        self._later, results = _lowered_aside(lower)
+        needed, early = {*itertools.compress(results, is_early)}, []
+        for op in reversed([x.operation for x in self._later.operations]):
+            if not needed.isdisjoint(op.results):
+                needed.update(op.operands)
+                early.append(op)
+        for op in reversed(early):
+            _emit(op)
+
+    def finish(self, hold: Callable[[Values], Values]) -> None:
+        """`hold` is as for `Started`."""
+        for op in [x.operation for x in self._later.operations]:
+            if target_of(op) in _STARTS:
+                (op.operands[0],) = hold([op.operands[0]])
+            _emit(op)
+        self._later.owner.erase()
+
+
+def _lowered_aside(lower: Callable[[], Sequence[Any]]) -> tuple[Any, Sequence[Any]]:
+    """A block with its operations, and its results. The module owns that, in case of an error."""
+    block = ir.Operation.create("stablehlo.case", regions=1).regions[0].blocks.append()
+    with ir.InsertionPoint(block):
+        return block, lower()
 
 
 def _barrier(value: Any) -> Any:

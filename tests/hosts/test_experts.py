@@ -56,7 +56,7 @@ def main_cases():
 
 
 def other_cases():
-    by_our_kernels([*cases.CASES[3:7], cases.the_split_layer_in_two_parts, changing_routing])
+    by_our_kernels([*cases.CASES[3:7], cases.the_split_layer_with_overlap, changing_routing])
 
 
 def only_transfers():

@@ -24,7 +24,7 @@ def with_gradients(function):
 
 
 def on_the_cpu(function, *args):
-    with jax.default_device(jax.devices("cpu")[0]):
+    with jax.default_device(jax.local_devices(backend="cpu")[0]):
         return jax.jit(function)(*args)
 
 

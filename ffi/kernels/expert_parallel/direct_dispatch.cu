@@ -21,7 +21,8 @@ __device__ __forceinline__ void fill_with_zeros(Unit* values, float* scales, con
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
     jax_ext_dispatch(const __grid_constant__ BasicTeam team, const T* x, const int* places,
-                     const int* sources, unsigned tokens, unsigned rows, jax_ext::Shared<Unit> values
+                     const int* sources, unsigned tokens, unsigned rows,
+                     jax_ext::Shared<Unit> values
 #if QUANTIZES
                      ,
                      jax_ext::Shared<float> scales

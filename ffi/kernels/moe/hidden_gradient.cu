@@ -13,7 +13,7 @@ using T = Tiling::In;
 struct Arrays {
   // By choice, or BY_ROW.
   const T *gate, *up;
-  float* d_weights;  // In `partials` parts.
+  float* d_weights;      // In `partials` parts.
   const float* weights;  // By choice.
   // By row.
   T* weighted_hidden;
@@ -38,7 +38,8 @@ struct Derivative : FunctionDefaults {
   }
 
   __device__ __forceinline__ void prefetch(const Piece& piece, int choice) const {
-    const T* row = (threadIdx.x % 2 ? arrays.gate : arrays.up) + place(piece, choice) * arrays.columns;
+    const T* row =
+        (threadIdx.x % 2 ? arrays.gate : arrays.up) + place(piece, choice) * arrays.columns;
     asm volatile("prefetch.global.L2 [%0];" ::"l"(row + piece.column));
   }
 

@@ -82,7 +82,8 @@ void StagedRoute::SetUp(const KernelCall& call) {
   const size_t arena_bytes = std::max(RoundUp(StagedBytes(call), WindowSpace::kGranule),
                                       arenas_.empty() ? 0 : 2 * arenas_.back().size);
   const Connection::Variant variant = VariantOf(call);
-  const bool needs_variant = needs_workspace || !connections_.at(collective.gin).FindMetadata(variant);
+  const bool needs_variant =
+      needs_workspace || !connections_.at(collective.gin).FindMetadata(variant);
   std::unique_ptr<Memory> workspace, arena, received;
   bool is_full = false;
   try {

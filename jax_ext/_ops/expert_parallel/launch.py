@@ -64,7 +64,7 @@ def send(x: jax.Array, *routes: jax.Array, peers: Peers, how: Transfer) -> Resul
 
 def push(x: jax.Array, *choices: jax.Array, peers: Peers, how: Transfer) -> tuple[Results, Routes]:
     payload, routes = _push_dispatch(_in_units(x, how), *choices, peers=peers, how=how)
-    return _trimmed(payload, x), Routes(*routes, overflows=jnp.zeros_like(x, bool, ()))
+    return _trimmed(payload, x), Routes._make([*routes, jnp.zeros_like(x, bool, ())])
 
 
 def fetch(y: jax.Array, places: jax.Array, sources: jax.Array, **static: Any) -> Results:

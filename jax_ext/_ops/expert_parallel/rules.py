@@ -66,8 +66,8 @@ def _dispatch_types(x: Any, ids: Any, _: Any, *, peers: Peers, how: Transfer) ->
     return [*(result_type([x], *pair) for pair in pairs), *_payload_types(x, rows, how)]
 
 
-def _in_two_steps(x: jax.Array, *choices: jax.Array, peers: Peers, how: Transfer) -> Found:
-    routes = plan(*choices, peers=peers, how=how)
+def _in_two_steps(x: Any, ids: Any, weights: Any, *, peers: Peers, how: Transfer) -> Found:
+    routes = plan(ids, weights, peers, how)
     return _bind_send(x, routes.places, routes.sources, peers=peers, how=how), routes
 
 
@@ -79,7 +79,7 @@ def _with_kernel(x: jax.Array, *choices: jax.Array, **static: Any) -> Found:
 def _as_results(find: Callable[..., Found]) -> Callable[..., Results]:
     def run(x: jax.Array, *choices: jax.Array, peers: Peers, how: Transfer) -> Results:
         payload, routes = find(x, *choices, peers=peers, how=how)
-        floats = [dequantized(*payload, block=OF_ROWS).astype(x.dtype)] if how.fp8 else []
+        floats = [dequantized(payload[0], payload[1], OF_ROWS).astype(x.dtype)] if how.fp8 else []
         return [*routes, *floats, *payload]
 
     return run

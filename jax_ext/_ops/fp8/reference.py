@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_ext._base.numerics import DType, ceil_div
+from jax_ext._base.numerics import DType, ceil_div, search_sorted
 from jax_ext._gemm import groups as grouping
 from jax_ext._gemm.epilogue.program import Program
 from jax_ext._gemm.launch import padded_to
@@ -183,7 +183,7 @@ class LaxSteps(NamedTuple):
         if not rows.groups:
             return jnp.zeros_like(row), row // BLOCK
         bounds = grouping.bounds(rows.groups, count, self.held)
-        group = jnp.searchsorted(bounds[1:-1], row, side="right", method="scan_unrolled")
+        group = search_sorted(bounds[1:-1], row)
         block = bounds[group] // BLOCK + group + (row - bounds[group]) // BLOCK
         return group, jnp.where((bounds[0] <= row) & (row < bounds[-1]), block, 2**31 - 1)
 

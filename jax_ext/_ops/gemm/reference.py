@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding
 
-from jax_ext._base.numerics import DType
+from jax_ext._base.numerics import DType, search_sorted
 from jax_ext._dispatch.primitives import Results
 from jax_ext._dispatch.sharding.explicit import sharding_of
 from jax_ext._gemm import groups as grouping
@@ -79,7 +79,7 @@ def rows_of_groups(groups: RowGroups, rows: int, held: int) -> tuple[jax.Array, 
     """Each row's group among those held, and as a column whether it has one."""
     bounds = grouping.bounds(groups, rows, held)
     row = jnp.arange(rows, dtype=np.int32)
-    group = jnp.searchsorted(bounds[1:-1], row, side="right", method="compare_all")
+    group = search_sorted(bounds[1:-1], row)
     return group, ((bounds[0] <= row) & (row < bounds[-1]))[:, None]
 
 

@@ -7,7 +7,7 @@ computation. Any further ones run in a loop, which keeps nothing and runs again 
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -25,17 +25,14 @@ from jax_ext._ops.overlap.api import start
 
 # The default capacity, over the mean. Few tokens get room for all, which takes no loop.
 _SLACK, _LEAST_CAPACITY = 2, 8192
-_LEAST_PART_TOKENS, _PART_MICROSECONDS = 512, 40  # The latter is for its launches.
-# What a second part adds in passes over the weights: it reads them, and in training also reads them
-# again, and writes a gradient that is added to the first's.
-_PASSES, _PASSES_IN_TRAINING = 1, 6
+_LEAST_MICROSECONDS = 50  # Of a transfer that is worth a second stream, or a second part.
 
 
 class Left(NamedTuple):
     """What a round has left for the next."""
 
     ids: jax.Array
-    count: jax.Array
+    dropped: jax.Array
     anywhere: jax.Array  # Equal on all ranks.
 
 
@@ -45,6 +42,7 @@ class Layer(NamedTuple):
     peers: Peers | None
     how: Transfer
     parts: int = 1
+    starts: bool = False
 
     def run(self, ids: jax.Array, arrays: Any) -> tuple[jax.Array, Left]:
         """One round. `arrays` has the tokens, the router's weights and the experts' arrays."""
@@ -53,7 +51,7 @@ class Layer(NamedTuple):
             return self._on_one_device(x, ids, weights, own)
         how = self.how._replace(capacity=self.how.capacity and self.how.capacity // self.parts)
         # Each transfer stands before the products that it runs beside, in either pass.
-        call: Any = (lambda *given: start(*given).done()) if self.parts > 1 else lambda f, *x: f(*x)
+        call: Any = (lambda *given: start(*given).done()) if self.starts else lambda f, *x: f(*x)
         parts = zip(*(jnp.split(y, self.parts) for y in (x, ids, weights)), strict=True)
         sent = [call(api.dispatch_with, *part, self.peers, how) for part in parts]
         likely = ids.size // self.parts
@@ -76,21 +74,18 @@ class Layer(NamedTuple):
         )
         return y, Left(jnp.where(is_late, ids, -1), count.astype(np.int32), count > 0)
 
-    def in_parts(self, arrays: Any, passes: int) -> "Layer":
-        """In two, if the transfers that this hides take longer than it adds."""
-        x, _, own = arrays
-        if not self.peers or not self.peers.tuning.overlap_blocks or len(x) % 2:
+    def overlapped(self, arrays: Any, *, trains: bool) -> "Layer":
+        """For the first round. It takes two parts if those hide more time than they add."""
+        (x, _, own), how = arrays, self.how
+        time = costs.transfer_microseconds(len(x), x, self.peers, how) if self.peers else 0
+        if not (self.peers and self.peers.tuning.overlap_blocks) or time < _LEAST_MICROSECONDS:
             return self
-        if (
-            len(x) < 2 * _LEAST_PART_TOKENS
-            or (self.how.capacity or math.inf) < 2 * self.how.choices
-        ):
-            return self
-        transfers = 1 if passes == _PASSES else 2
-        hidden = transfers * costs.transfer_microseconds(len(x), x, self.peers, self.how)
-        moved = passes * sum(y.nbytes for y in jax.tree.leaves(own)) + 4 * transfers * x.nbytes
-        added = _PART_MICROSECONDS * transfers + moved / costs.MEMORY_BYTES
-        return self._replace(parts=2) if hidden > added else self
+        # The parts are copied out and back. In training, both also write the weights' gradients.
+        passes = (6, 8) if trains else (1, 4)
+        moved = passes[0] * sum(y.nbytes for y in jax.tree.leaves(own)) + passes[1] * x.nbytes
+        gains = time > _LEAST_MICROSECONDS + moved / costs.MEMORY_BYTES
+        can_halve = len(x) % 2 == 0 and (how.capacity or math.inf) >= 2 * how.choices
+        return self._replace(parts=2 if gains and can_halve else 1, starts=True)
 
 
 def default_capacity(choices: int) -> int:
@@ -100,11 +95,11 @@ def default_capacity(choices: int) -> int:
 def in_rounds(layer: Layer, ids: jax.Array, arrays: Any, drops: bool) -> Any:
     """The result, and if it `drops` the count of that."""
     # All vary alike, or a gradient's sum over another axis would stand in the loop.
-    leaves, tree = jax.tree.flatten(arrays)
+    leaves, tree = cast(tuple[Any, Any], jax.tree.flatten(arrays))
     ids, *leaves = vary_alike([ids, *leaves], layer.peers.axes if layer.peers else frozenset())
     if drops:
         y, left = layer.run(ids, tree.unflatten(leaves))
-        return y, left.count
+        return y, left.dropped
     return _all_rounds(layer, tree, ids, *leaves), None
 
 
@@ -127,7 +122,7 @@ def _with_the_rest(layer: Layer, y: jax.Array, left: Left, arrays: Any) -> jax.A
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
 def _all_rounds(layer: Layer, tree: Any, ids: jax.Array, *leaves: jax.Array) -> jax.Array:
     arrays = tree.unflatten(leaves)
-    return _with_the_rest(layer, *layer.in_parts(arrays, _PASSES).run(ids, arrays), arrays)
+    return _with_the_rest(layer, *layer.overlapped(arrays, trains=False).run(ids, arrays), arrays)
 
 
 def _with_gradient(layer: Layer, tree: Any, ids: jax.Array, varied: Any, fixed: Any) -> Any:
@@ -145,7 +140,7 @@ def _forward(layer: Layer, tree: Any, ids: Any, *primals: Any) -> Any:
         for is_varied in (True, False)
     )
     arrays = tree.unflatten(x.value for x in primals)
-    first = layer.in_parts(arrays, _PASSES_IN_TRAINING)
+    first = layer.overlapped(arrays, trains=True)
     y, backward, left = _with_gradient(first, tree, ids.value, varied, fixed)
     return _with_the_rest(layer, y, left, arrays), (backward, left, varied, fixed)
 

@@ -22,6 +22,7 @@ class Step:
     equation: JaxprEqn
     microseconds: float | None  # As `costs` has it.
     position: int  # The anchors before it, as the program was written.
+    whole: JaxprEqn | None = None  # If it is one half of that.
 
     @property
     def is_anchor(self) -> bool:

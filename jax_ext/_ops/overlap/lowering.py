@@ -15,10 +15,11 @@ from jax_ext._base import devices
 from jax_ext._base.compat import Equations
 from jax_ext._dispatch import topology
 from jax_ext._dispatch.team import Team
-from jax_ext._kernel.started import Started
+from jax_ext._kernel.started import Deferred, Started
 from jax_ext._ops.overlap import dataflow
 from jax_ext._ops.overlap.combining import combined
 from jax_ext._ops.overlap.dataflow import Step
+from jax_ext._ops.overlap.halves import with_halves
 from jax_ext._ops.overlap.staging import with_stages
 from jax_ext._ops.overlap.windows import Schedule
 
@@ -46,7 +47,9 @@ def lower_with_overlap(equations: Equations, jaxpr: Jaxpr, values: Sequence[Any]
         return topology.hosts_of(team._replica_groups(mesh), mesh)
 
     written, results = dataflow.flattened(jaxpr)
-    steps, may_overlap = combined(written, is_distant), _is_on_one_device(context.axis_context)
+    if may_overlap := _is_on_one_device(context.axis_context):
+        written = with_halves(written, results)
+    steps = combined(written, is_distant)
     schedule = Schedule(with_stages(steps, hosts_of) if may_overlap else steps, may_overlap)
     has_distant = any(
         x.is_collective and x.equation.params["collective"].is_distant for x in schedule.steps
@@ -71,6 +74,7 @@ class _Emitter:
         self._equations, self._jaxpr, self._schedule = equations, jaxpr, schedule
         self._values = values
         self._running = dict[Step, Started]()
+        self._second_half: Deferred | None = None
         self._hints = {
             x
             for step in schedule.steps
@@ -138,14 +142,26 @@ class _Emitter:
         self._ended += step.outputs
 
     def _anchor(self, step: Step) -> None:
-        if self._running or self._ended:
+        if (self._running or self._ended) and not self._second_half:
             operand = sorted(_arrays(step.inputs), key=self._hints.__contains__)[:1]
             pinned = [*operand, *self._ended]
             self._values.update(
                 zip(pinned, self._pin([self._values[x] for x in pinned]), strict=True)
             )
-        self._lower(step, self._schedule.reserved[step])
-        self._latest, self._ended = _arrays(step.outputs)[:1], []
+        if step.whole:
+            self._lower_half(step, step.whole)
+        else:
+            self._lower(step, self._schedule.reserved[step])
+        self._latest, self._ended = _arrays(step.outputs)[: None if step.whole else 1], []
+
+    def _lower_half(self, step: Step, whole: JaxprEqn) -> None:
+        """The second's products claim their tiles as they go, so nothing is reserved for them."""
+        if self._second_half:
+            self._second_half.finish(self._pin)
+            self._second_half = None
+            return
+        lower = functools.partial(self._lower, Step(whole, 0, 0), self._schedule.reserved[step])
+        self._second_half = Deferred(lower, [x in step.outputs for x in whole.outvars])
 
 
 def _arrays(values: Sequence[Var]) -> list[Var]:

@@ -143,7 +143,9 @@ def _reordered(slots: Slots, steps: Sequence[Step]) -> list[Step]:
     )
     for slot in sorted(urgent):
         pair = anchors[slot - 2 : slot]
-        if not free + 2 <= slot < slots.end or any(compat.has_effects(x.equation) for x in pair):
+        if not free + 2 <= slot < slots.end or any(
+            x.whole or compat.has_effects(x.equation) for x in pair
+        ):
             continue
         if slots.needed[pair[0]] > slot:
             anchors[slot - 2 : slot], free = pair[::-1], slot

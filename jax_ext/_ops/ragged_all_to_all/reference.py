@@ -14,7 +14,7 @@ from jax import lax
 
 from jax_ext import _native
 from jax_ext._base.mesh_types import varying_over
-from jax_ext._base.numerics import at_least_float32, ceil_div
+from jax_ext._base.numerics import at_least_float32, ceil_div, search_sorted
 from jax_ext._kernel import faults
 
 type Vectors = Sequence[jax.Array]  # Input offsets, send sizes, output offsets, receive sizes.
@@ -47,7 +47,7 @@ class _Runs(NamedTuple):
     def rows(self, positions: jax.Array, missing: int) -> jax.Array:
         """The array's row at each position for each peer, or `missing` past the end."""
         ends = self.sizes.cumsum(1, dtype=np.int32)
-        which = jax.vmap(lambda ends: jnp.searchsorted(ends, positions, side="right"))(ends)
+        which = jax.vmap(lambda ends: search_sorted(ends, positions))(ends)
         shifts = jnp.take_along_axis(self.starts + self.sizes - ends, which, 1, mode="clip")
         return jnp.where(positions[None] < ends[:, -1:], positions[None] + shifts, missing)
 

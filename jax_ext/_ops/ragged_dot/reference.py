@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_ext._base.numerics import DType, at_least_float32, ceil_div
+from jax_ext._base.numerics import DType, at_least_float32, ceil_div, search_sorted
 from jax_ext._gemm import groups as grouping
 from jax_ext._gemm import mixed
 
@@ -44,7 +44,7 @@ def _tiles(bounds: jax.Array, rows: int, height: int) -> _Tile:
     counts = (jnp.diff(bounds) + (height - 1)) // height
     ends = jnp.cumsum(counts, dtype=np.int32)
     index = jnp.arange(min(rows, rows // height + len(counts)), dtype=np.int32)
-    group = jnp.searchsorted(ends[:-1], index, side="right", method="scan_unrolled")
+    group = search_sorted(ends[:-1], index)
     within = index - (ends - counts)[group]
     first = bounds[group] + jnp.minimum(within, counts[group]) * height
     start = jnp.minimum(first, rows - height)

@@ -211,12 +211,15 @@ def overflow_takes_further_rounds(mesh):
 
 
 def the_split_layer_in_fp8(mesh):
-    check_layer(mesh, biases=True, tolerance=0.1, fp8=True, capacity=70 * mesh.size)
+    with mock.patch.object(rounds, "_LEAST_MICROSECONDS", 0):
+        check_layer(mesh, biases=True, tolerance=0.1, fp8=True, capacity=70 * mesh.size)
 
 
-def the_split_layer_in_two_parts(mesh):
-    with mock.patch.multiple(rounds, _LEAST_PART_TOKENS=1, _PART_MICROSECONDS=-1e9):
-        check_layer(mesh, tokens=300, count=2, capacity=500 * mesh.size)
+def the_split_layer_with_overlap(mesh):
+    """In one part and in two."""
+    for least in 0, -np.inf:
+        with mock.patch.object(rounds, "_LEAST_MICROSECONDS", least):
+            check_layer(mesh, tokens=300, count=2, capacity=500 * mesh.size)
 
 
 def dropping_returns_the_count(mesh):
@@ -265,7 +268,7 @@ CASES = [
     few_tokens_in_a_command_buffer,
     teams_of_index_groups,
     the_split_layer_in_fp8,
-    the_split_layer_in_two_parts,
+    the_split_layer_with_overlap,
     dropping_returns_the_count,
     a_layer_on_one_axis_of_a_grid,
 ]
