@@ -48,7 +48,7 @@ LAYERS = {
 LAYER_TOKENS = 4096
 SKEWS = {"uniform": 0.0, "skewed": 1.0}  # The deviation of the experts' log popularity.
 OVER_LAX, OF_COPY, OVER_UNSPLIT = 2, 0.8, 1.15
-COPY_BYTES, ROUNDS = 1 << 30, 7
+COPY_BYTES, ROUNDS, QUEUED_STEPS = 1 << 30, 5, 3
 
 
 def routing(model: Model, tokens: int, skew: float) -> np.ndarray:
@@ -73,12 +73,18 @@ def on(mesh: Mesh, body: Callable[..., Any]) -> Any:
     )
 
 
-def wall_times(calls: Mapping[str, Callable[[], Any]]) -> dict[str, float]:
-    def waiting(call: Callable[[], Any]) -> Callable[[], Any]:
-        jax.block_until_ready(call())
-        return lambda: jax.block_until_ready(call())
+def wall_times(calls: Mapping[str, Callable[[], Any]], queued: int = 1) -> dict[str, float]:
+    """With several calls `queued`, the host prepares one while the last runs."""
 
-    return timer.medians({name: waiting(x) for name, x in calls.items()}, timer.wall, ROUNDS)
+    def turn(call: Callable[[], Any]) -> None:
+        for _ in range(queued - 1):
+            call()
+        jax.block_until_ready(call())
+
+    for call in calls.values():
+        jax.block_until_ready(call())
+    turns = {name: functools.partial(turn, call) for name, call in calls.items()}
+    return {name: us / queued for name, us in timer.medians(turns, timer.wall, ROUNDS).items()}
 
 
 class Chains:
@@ -161,28 +167,32 @@ def transfers(mesh: Mesh, name: str, tokens: int, copy_rate: float) -> None:
         print(f"  dispatch in fp8, without zeros {there['fp8']:.1f} us", flush=True)
 
 
-def layer_times(mesh: Mesh, tokens: int) -> dict[str, float]:
-    """Forward and backward."""
-    axis, times = AXIS if mesh.size > 1 else None, dict[str, float]()
+def layer_times(mesh: Mesh, tokens: int) -> dict[str, dict[str, float]]:
+    """Forward and backward. `alone` has as many products on each rank, and no transfer."""
 
-    def step(ids: jax.Array, dy: jax.Array, x: jax.Array, *rest: jax.Array) -> Any:
-        layer = functools.partial(moe.experts, axis_name=axis)
-        y, backward = jax.vjp(lambda x, *rest: layer(x, ids, *rest), x, *rest)
+    def step(axis: Any, ids: jax.Array, dy: jax.Array, x: jax.Array, *rest: jax.Array) -> Any:
+        layer, own = (
+            functools.partial(moe.experts, axis_name=axis),
+            ids if axis else ids % len(rest[1]),
+        )
+        y, backward = jax.vjp(lambda x, *rest: layer(x, own, *rest), x, *rest)
         return y, backward(dy)
 
+    axes, times = {"alone": None} | ({"split": AXIS} if mesh.size > 1 else {}), {}
+    programs = {way: on(mesh, functools.partial(step, axis)) for way, axis in axes.items()}
     for name, model in LAYERS.items():
         hidden, width, experts, k = model
         shapes = [(tokens, hidden)] * 2 + [(tokens, k), *[(experts, hidden, width)] * 2]
         arrays = [normal(mesh, *shape) for shape in [*shapes, (experts, width, hidden)]]
-        run = on(mesh, step)
         for label, skew in SKEWS.items():
             ids = jax.device_put(routing(model, tokens, skew), arrays[0].sharding)
-            times |= wall_times({f"{name}, {label}": functools.partial(run, ids, *arrays)})
-        del arrays
+            calls = {way: functools.partial(run, ids, *arrays) for way, run in programs.items()}
+            times[f"{name}, {label}"] = wall_times(calls, QUEUED_STEPS)
+        del arrays, calls
     return times
 
 
-def on_the_whole_gpu(tokens: int) -> dict[str, float]:
+def on_the_whole_gpu(tokens: int) -> dict[str, Any]:
     mesh = Mesh(jax.devices()[:1], AXIS)
     operands = normal(mesh, COPY_BYTES // 2), jnp.zeros(1, np.int32)
     times = Chains(mesh, {"copy": lambda x, _: -x}, operands, 8).times(operands)
@@ -205,10 +215,13 @@ def main() -> None:
     print(f"{mesh.size} ranks on {gpus} GPU(s)")
     for name, count in itertools.product(MODELS, TOKENS) if "transfers" in parts else ():
         transfers(mesh, name, count, gpus * 2 * COPY_BYTES / whole["copy"])
-    for name, time in layer_times(mesh, total).items() if "layer" in parts else ():
-        ratio = gpus * time / whole[name]
-        verdict = harness.below(ratio, OVER_UNSPLIT)
-        print(f"{name}: split {time:.0f} us, unsplit {whole[name]:.0f} us: {ratio:.3f} {verdict}")
+    for name, times in layer_times(mesh, total).items() if "layer" in parts else ():
+        split, alone, unsplit = times["split"], times["alone"], whole[name]["alone"] / gpus
+        print(
+            f"{name}: split {split:.0f} us, unsplit {unsplit:.0f} us: {split / unsplit:.3f}",
+            harness.below(split / unsplit, OVER_UNSPLIT),
+            f"| with even shares and no transfer {alone:.0f} us: {alone / unsplit:.3f}",
+        )
 
 
 if __name__ == "__main__":

@@ -26,6 +26,7 @@ from jax_ext._kernel.plan import Plan
 LAUNCH_TARGET = "jax_ext_launch"
 COLLECTIVE_TARGET = "jax_ext_collective"
 UNCAPTURED_TARGET = "jax_ext_uncaptured_collective"
+ON_THE_NETWORK = "jax_ext_network"  # A frontend attribute of the built-ins' calls between hosts.
 
 # JAX holds these until its CUDA plugin loads, so no back end starts here.
 jax.ffi.register_ffi_type("jax_ext_call_site", _native.STATE, platform="CUDA")
@@ -124,7 +125,8 @@ def lower(ctx: mlir.LoweringRuleContext, operands: Sequence[Any], plan: Plan) ->
         if plan.symmetric_buffers:
             donation.process_has_symmetric_arrays = True
         spaces = _memory_spaces(plan, len(operands), aliases)
-        extra = {"mhlo.frontend_attributes": mlir.ir_attribute(spaces)}
+        marks = {ON_THE_NETWORK: "true"} if plan.gin and plan.host_call else {}
+        extra = {"mhlo.frontend_attributes": mlir.ir_attribute(spaces | marks)}
 
     def describe(binary: Binary) -> dict[str, Any]:
         own = attributes(plan, len(operands), binary)

@@ -122,16 +122,21 @@ def _last_launches(added: Sequence[Any]) -> list[Any]:
     if any(op.regions and op.name in ("stablehlo.while", "stablehlo.case") for op in added):
         return []
     # The network takes longest, so the launches that follow its own wait for the done.
-    is_distant = lowering.UNCAPTURED_TARGET in map(target_of, added)
-    targets = [lowering.UNCAPTURED_TARGET] if is_distant else _STARTS
+    candidates = [op for op in added if target_of(op) in _STARTS]
+    candidates = [*filter(_is_on_the_network, candidates)] or candidates
     launches, feeding = [], set[Any]()
     for op in reversed(added):
-        feeds, is_launch = not feeding.isdisjoint(op.results), target_of(op) in targets
+        feeds, is_launch = not feeding.isdisjoint(op.results), op in candidates
         if is_launch and not feeds:
             launches.append(op)
         if is_launch or feeds:
             feeding.update(op.operands)
     return launches[::-1]
+
+
+def _is_on_the_network(launch: Any) -> bool:
+    name = "mhlo.frontend_attributes"
+    return name in launch.attributes and lowering.ON_THE_NETWORK in launch.attributes[name]
 
 
 def _done(launch: Any, buffers: Sequence[Any]) -> Any:

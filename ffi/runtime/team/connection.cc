@@ -155,17 +155,30 @@ void Connection::AddMetadata(Variant variant, Channels channels) {
   metadata_[variant] = channels;
 }
 
-// Only the headers change, so a call that is under way cannot give wrong numbers.
+// Only headers and flags change, so a call that is under way cannot give wrong numbers.
 void Connection::SpoilMailboxes(CUstream stream) {
   using namespace detail;
+  auto spoil = [&](auto& word) {
+    cuda::Check(cuda::driver().set_bytes, CUdeviceptr(&word), 1, sizeof word, stream);
+  };
+  for (const auto& [variant, channels] : metadata_) {
+    for (const Metadata& metadata : channels) {
+      const TeamHeader& team = metadata.header;
+      for (int peer = 0; variant.receive_bytes && peer < team.size; ++peer) {
+        if (peer == team.rank) continue;
+        char* theirs = team.first_workspace + peer * team.workspace_stride;
+        for (auto& flags : reinterpret_cast<ReceiveState*>(theirs)->flags)
+          spoil(flags[0][team.rank]);
+      }
+    }
+  }
   for (const Metadata& metadata : metadata_.at({})) {
     const TeamHeader& team = metadata.header;
     for (int peer = 0; peer < team.size; ++peer) {
       auto* inboxes = reinterpret_cast<Inbox*>(team.first_workspace + peer * team.workspace_stride +
                                                kBarrierBytes + sizeof(MailboxCounters));
       for (int set = 0; set < 2 * kMailboxBlocks && peer != team.rank; ++set) {
-        Packet* header = &inboxes[set * team.size + team.rank].slots[kInboxPackets];
-        cuda::Check(cuda::driver().set_bytes, CUdeviceptr(header), 1, sizeof *header, stream);
+        spoil(inboxes[set * team.size + team.rank].slots[kInboxPackets]);
       }
     }
   }

@@ -24,9 +24,9 @@ _FOLDER = KERNELS / "expert_parallel"
 _MOST_RECEIVED_BYTES, _MOST_PUSHED_CHOICES = 32 << 20, 32
 
 
-def why_unsupported(x: Any, *_: Any, **__: object) -> str | None:
-    if x.shape[0] * ceil_div(x.shape[1], BLOCK) * BLOCK >= 2**33:
-        return f"the kernel takes fewer than 2**33 values a rank, not {x.str_short()}"
+def why_unsupported(x: Any, by_token: Any, *_: Any, **__: object) -> str | None:
+    if (count := by_token.shape[0] * ceil_div(x.shape[1], BLOCK) * BLOCK) >= 2**33:
+        return f"the kernel takes fewer than 2**33 values of a rank's tokens, not {count}"
     return None
 
 

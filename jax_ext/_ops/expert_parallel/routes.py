@@ -65,8 +65,9 @@ def plan(ids: jax.Array, weights: jax.Array, peers: Peers, how: Transfer) -> Rou
     """A rank takes tokens in the order of their sources, while all their choices there fit."""
     (tokens, k), ranks, rank = ids.shape, peers.team.size, rank_in(peers.team)
     counts = is_chosen(ids, ranks, how.held).sum(1, np.int32)
-    own = jnp.stack([counts, jnp.sign(counts)])  # Choices and rows.
-    message = [ids, weights.view(np.int32), *[own.sum(1, np.int32)] * bool(how.capacity)]
+    # Of choices and of rows. XLA would fuse a plain sum into the message, as one thread's loop.
+    own_ends = jnp.stack([counts, jnp.sign(counts)]).cumsum(1, np.int32)
+    message = [ids, weights.view(np.int32), *[own_ends[:, -1]] * bool(how.capacity)]
     everyones = peers.run(Pattern.ALL_GATHER, jnp.concatenate([x.ravel() for x in message]))
     all_ids, all_weights, totals = jnp.split(everyones, [ids.size, 2 * ids.size], 1)
 
@@ -79,7 +80,7 @@ def plan(ids: jax.Array, weights: jax.Array, peers: Peers, how: Transfer) -> Rou
         totals = totals.reshape(ranks, 2, ranks)
         overflows = (totals[:, 0].sum(0, np.int32) > how.capacity).any()
         is_earlier = jnp.arange(ranks, dtype=np.int32)[:, None, None] < rank
-        ends = (totals * is_earlier).sum(0, np.int32)[:, None] + own.cumsum(1, np.int32)
+        ends = (totals * is_earlier).sum(0, np.int32)[:, None] + own_ends
         is_sent &= ends[0] <= how.capacity
         is_taken &= is_taken.sum(1, np.int32).cumsum(dtype=np.int32)[:, None] <= how.capacity
     all_ids = jnp.where(is_taken, all_ids, -1)

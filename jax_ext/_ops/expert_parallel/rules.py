@@ -72,27 +72,31 @@ def _in_two_steps(x: Any, ids: Any, weights: Any, *, peers: Peers, how: Transfer
 
 
 def _with_kernel(x: jax.Array, *choices: jax.Array, **static: Any) -> Found:
-    run: Any = launch.push if x.size and launch.pushes(len(x), x, **static) else _in_two_steps
+    run: Any = launch.push if launch.pushes(len(x), x, **static) else _in_two_steps
     return run(x, *choices, **static)
 
 
 def _as_results(find: Callable[..., Found]) -> Callable[..., Results]:
     def run(x: jax.Array, *choices: jax.Array, peers: Peers, how: Transfer) -> Results:
-        payload, routes = find(x, *choices, peers=peers, how=how)
+        # Without columns, the routes still have to be those that a combine expects.
+        payload, routes = find(
+            x if x.size else jnp.pad(x, [(0, 0), (0, 1)]), *choices, peers=peers, how=how
+        )
+        payload = [y[:, : None if x.size else 0] for y in payload]
         floats = [dequantized(payload[0], payload[1], OF_ROWS).astype(x.dtype)] if how.fp8 else []
         return [*routes, *floats, *payload]
 
     return run
 
 
-def _dispatch_across(hosts: Hosts, x: Any, *_: Any, peers: Peers, how: Transfer) -> Way:
+def _dispatch_across(hosts: Hosts, *_: Any, peers: Peers, how: Transfer) -> Way:
     def at_once(*operands: jax.Array, **_: object) -> Found:
         return Stages(hosts, peers, how).dispatch(bind_dispatch, _bind_send, *operands)
 
     return Way(
         Route.SEPARATE,
         stages.REASON,
-        _as_results(_in_two_steps if how.capacity or not x.size else at_once),
+        _as_results(_in_two_steps if how.capacity else at_once),
     )
 
 

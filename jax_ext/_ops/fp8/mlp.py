@@ -16,7 +16,7 @@ from jax_ext._ops.fp8.layer import Layer, apply
 from jax_ext._ops.fp8.passes import Options
 from jax_ext._ops.fp8.rules import Lettered, bind, experts_p, gate_p, mlp_gradients_p, product_p
 from jax_ext._ops.moe.activation import programs
-from jax_ext._ops.moe.layer import KEPT, Room
+from jax_ext._ops.moe.layer import KEPT
 
 type Fp8 = bool | Literal["power_of_two"]
 
@@ -25,6 +25,11 @@ def is_wanted(operation: str, fp8: object, *weights: object) -> bool:
     if not isinstance(fp8, bool | str) or fp8 not in (False, True, "power_of_two"):
         raise ValueError(f'{operation}\'s fp8 is {fp8!r}; pass False, True or "power_of_two"')
     return bool(fp8) or any(map(forms.is_quantized, weights))
+
+
+def options_now(activation: Any, fp8: Fp8) -> Options:
+    """JAX may trace a layer again later, when a closure or the default precision has changed."""
+    return Options(fp8 == "power_of_two", default_precision(), programs(activation))
 
 
 class Mlp:
@@ -57,14 +62,7 @@ class Mlp:
                 operation, given["w_gate"], letters["w_gate"], self.sides["n"]
             )
 
-    def run(
-        self,
-        activation: Any,
-        fp8: Fp8,
-        groups: RowGroups = (),
-        routed: Any = None,
-        room: Room | None = None,
-    ) -> Any:
+    def run(self, options: Options, groups: RowGroups = (), routed: Any = None) -> Any:
         """Experts have the further operands that are `routed`."""
         tokens = "m" if groups else "t"
         layer = Layer(
@@ -73,7 +71,7 @@ class Mlp:
             mlp_gradients_p,
             Field("y", tokens + ("k" if routed else "o"), self._result.dtype),
             sharding_of(self._result),
-            Options(fp8 == "power_of_two", default_precision(), programs(activation), room),
+            options,
         )
         x = self._tokens if self._tokens.is_quantized else self.x
         return apply(layer, {"x": (f"{tokens}k", x), **(routed or {}), **self._weights}, groups)

@@ -66,7 +66,7 @@ def gated_mlp(
     layer = in_fp8.Mlp("gated_mlp", run, x, weights, letters)
     held = layer.sides.get("g", 1)
     groups = checked_groups("gated_mlp", group_sizes, group_offset, "w_gate", held) if stack else ()
-    return layer.run(activation, fp8, groups)
+    return layer.run(in_fp8.options_now(activation, fp8), groups)
 
 
 def _in_16_bits(

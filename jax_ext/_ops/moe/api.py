@@ -10,7 +10,6 @@ from jax.typing import ArrayLike
 
 from jax_ext._base.coercion import as_arrays, boolean, promoted, stands_for_an_array, unwrapped
 from jax_ext._base.mesh_types import check_summed, check_whole, vary_alike
-from jax_ext._base.numerics import default_precision
 from jax_ext._dispatch.residuals import named
 from jax_ext._dispatch.sharding.explicit import not_reduced
 from jax_ext._ops.collectives.leaves import AxisIndexGroups
@@ -18,8 +17,8 @@ from jax_ext._ops.expert_parallel.api import peers_of
 from jax_ext._ops.expert_parallel.routes import Transfer
 from jax_ext._ops.fp8 import mlp as in_fp8
 from jax_ext._ops.fp8.formats import Tokens
+from jax_ext._ops.fp8.passes import Options
 from jax_ext._ops.moe import arguments, rounds
-from jax_ext._ops.moe.activation import programs
 from jax_ext._ops.moe.layer import Arrays, ExpertsParams, Layout, Room
 from jax_ext._ops.moe.rules import bind_experts
 
@@ -98,7 +97,7 @@ def experts(
     arguments.check_tokens(_NAME, floats, ids.shape)
     shares = arguments.router_weights(_NAME, weights, ids.shape)
     fp8 = in_fp8.is_wanted(_NAME, fp8, x, *matrices.values()) and (fp8 or True)
-    compute = functools.partial(_on_one_device, layout, activation, fp8)
+    compute = functools.partial(_on_one_device, layout, in_fp8.options_now(activation, fp8), fp8)
     if boolean(f"{_NAME}'s drop", drop) and capacity is None:
         raise TypeError(f"{_NAME}'s drop is True, but there is no capacity to drop at; pass one")
     if axis_name is None and axis_index_groups is not None:
@@ -136,7 +135,7 @@ def experts(
 
 def _on_one_device(
     layout: Layout,
-    activation: Any,
+    options: Options,
     fp8: in_fp8.Fp8,
     room: Room | None,
     x: Any,
@@ -147,7 +146,7 @@ def _on_one_device(
     (matrices, biases), routing = own, {"ids": ids, "weights": weights}
     if room and (jax.config.jax_debug_nans or jax.config.jax_debug_infs):
         room = room._replace(has_gaps=False)
-    run = functools.partial(_in_16_bits, layout._replace(room=room), activation, routing, biases)
+    run = functools.partial(_in_16_bits, layout._replace(room=room), options, routing, biases)
     if not fp8:
         return run(x, **matrices)
 
@@ -163,11 +162,11 @@ def _on_one_device(
         }
     if "b_down" in biases:
         routed["b_down"] = "gk", arrays["b_down"]
-    return layer.run(activation, fp8, routed=routed, room=room)
+    return layer.run(options._replace(room=room), routed=routed)
 
 
 def _in_16_bits(
-    layout: Layout, activation: Any, routing: Arrays, biases: Any, x: Any, **weights: Any
+    layout: Layout, options: Options, routing: Arrays, biases: Any, x: Any, **weights: Any
 ) -> Any:
     given = {"x": x, **weights, **biases}
     given = {name: y for name, y in given.items() if y is not None or name != "w_up"}
@@ -177,7 +176,8 @@ def _in_16_bits(
     check_summed(_NAME, [*arrays.values()])
     arrays = dict(zip(arrays, vary_alike([*map(not_reduced, arrays.values())]), strict=True))
 
-    params = ExpertsParams(layout, *programs(activation), default_precision(), (*arrays,), ("y",))
+    activation, derivative = options.programs
+    params = ExpertsParams(layout, activation, derivative, options.precision, (*arrays,), ("y",))
     if not (routing["ids"].size and arrays["w_down"].size):
         return jnp.zeros_like(arrays["x"])
     return bind_experts(arrays, params)["y"]

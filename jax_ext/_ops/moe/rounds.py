@@ -25,7 +25,7 @@ from jax_ext._ops.overlap.api import start
 
 # The default capacity, over the mean. Few tokens get room for all, which takes no loop.
 _SLACK, _LEAST_CAPACITY = 2, 8192
-_LEAST_MICROSECONDS = 50  # Of a transfer that is worth a second stream, or a second part.
+_LEAST_MICROSECONDS = 35  # For a second part's launches, and for leaving command buffers.
 
 
 class Left(NamedTuple):
@@ -75,17 +75,22 @@ class Layer(NamedTuple):
         return y, Left(jnp.where(is_late, ids, -1), count.astype(np.int32), count > 0)
 
     def overlapped(self, arrays: Any, *, trains: bool) -> "Layer":
-        """For the first round. It takes two parts if those hide more time than they add."""
+        """For the first round. It overlaps, and takes two parts, where that gains time."""
         (x, _, own), how = arrays, self.how
-        time = costs.transfer_microseconds(len(x), x, self.peers, how) if self.peers else 0
-        if not (self.peers and self.peers.tuning.overlap_blocks) or time < _LEAST_MICROSECONDS:
+        if not (self.peers and self.peers.tuning.overlap_blocks):
             return self
+        sizes = [(y.size, y.nbytes) for y in jax.tree.leaves(own)]
+        elements, nbytes = map(sum, zip(*sizes, strict=True))
+        products = costs.product_microseconds(
+            (1 + trains) * len(x) * how.choices * elements // how.held
+        )
+        gain = costs.transfer_microseconds(len(x), x, self.peers, how)
+        gain -= _LEAST_MICROSECONDS + costs.price_of_overlap(products, self.peers.tuning)
         # The parts are copied out and back. In training, both also write the weights' gradients.
-        passes = (6, 8) if trains else (1, 4)
-        moved = passes[0] * sum(y.nbytes for y in jax.tree.leaves(own)) + passes[1] * x.nbytes
-        gains = time > _LEAST_MICROSECONDS + moved / costs.MEMORY_BYTES
+        moved = 6 * nbytes + 8 * x.nbytes if trains else nbytes + 4 * x.nbytes
         can_halve = len(x) % 2 == 0 and (how.capacity or math.inf) >= 2 * how.choices
-        return self._replace(parts=2 if gains and can_halve else 1, starts=True)
+        halves = can_halve and gain > moved / costs.MEMORY_BYTES
+        return self._replace(parts=1 + halves, starts=gain > 0)
 
 
 def default_capacity(choices: int) -> int:

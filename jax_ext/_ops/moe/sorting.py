@@ -1,5 +1,6 @@
 """Sorts a router's choices by expert, and adds each token's rows up again."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -155,16 +156,19 @@ def unsort_with_kernel(
     """The rows of `y` are whole pieces. With `has_gaps`, a token that has none is not written."""
     *tokens, k = rows.shape
     out = Buffer((*tokens, y.shape[1]), y.dtype)
+    # Most choices are then another device's, so a thread needs more columns to keep memory busy.
+    pieces = math.gcd(y.shape[1] // PIECE_COLUMNS, 4) if has_gaps else 1
     return Builtin(
         method=f"sums of {k} rows",
         args=[y, rows, weights, *(biases or (None, None)), out, rows.size // k, y.shape[0]],
         outputs=out,
-        grid=ceil_div(out.size, PIECE_COLUMNS * _UNSORT_THREADS),
+        grid=ceil_div(out.size, pieces * PIECE_COLUMNS * _UNSORT_THREADS),
         block=_UNSORT_THREADS,
         constants={
             "T": y.dtype,
             "COLUMNS": y.shape[1],
             "K": k,
+            "PIECES": pieces,
             "HAS_WEIGHTS": weights is not None,
             "HAS_BIASES": biases is not None,
             "HAS_GAPS": has_gaps,

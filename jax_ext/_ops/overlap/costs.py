@@ -16,6 +16,7 @@ from jax_ext._ops.collectives.launch import packets_of
 from jax_ext._ops.collectives.peers import Peers
 from jax_ext._ops.collectives.reference import Pattern
 from jax_ext._ops.collectives.rules import collective_p
+from jax_ext._ops.collectives.tuning import Tuning
 from jax_ext._ops.collectives.varying import vary_p
 from jax_ext._ops.expert_parallel.routes import Transfer
 from jax_ext._ops.expert_parallel.rules import dispatch_p, fetch_p, send_p
@@ -23,6 +24,8 @@ from jax_ext._ops.expert_parallel.rules import dispatch_p, fetch_p, send_p
 # In a microsecond: of a multiprocessor, of the GPU, and what a block of NCCL's sends over NVLink.
 _MULTIPLICATIONS, MEMORY_BYTES, _BLOCK_BYTES = 2.65e6, 2.5e6, 22e3
 _NETWORK_SLOWDOWN, _LINK_BLOCKS = 8, 16
+STREAM_MICROSECONDS = 15  # Two streams take about half of this to wait for each other.
+LEAST_BLOCKS = 2
 _FUSED_PRODUCTS = gather_p, scatter_p
 TRANSFERS = dispatch_p, send_p, fetch_p
 _KERNELS = (
@@ -63,6 +66,15 @@ def microseconds(equation: JaxprEqn) -> float | None:
     # A `while` may go on for long after a collective beside it has ended.
     repeats = {"scan": params.get("length"), "while": 0, "cond": 0.5}.get(primitive.name, 1)
     return (repeats if isinstance(repeats, int | float) else 0) * sum(filter(None, inner))
+
+
+def product_microseconds(multiplications: int) -> float:
+    return multiplications / _MULTIPLICATIONS / multiprocessor_count()
+
+
+def price_of_overlap(beside: float, tuning: Tuning) -> float:
+    """What work of so many microseconds loses to a call beside it."""
+    return STREAM_MICROSECONDS + beside * LEAST_BLOCKS / tuning.multiprocessors
 
 
 def block_microseconds(equation: JaxprEqn) -> float:
@@ -117,4 +129,4 @@ def _size(aval: Any) -> int:
 def _of_kernel(equation: JaxprEqn, multiplications: int) -> float:
     types: list[Any] = [x.aval for x in [*equation.invars, *equation.outvars]]
     moved = sum(_size(x) and _size(x) * x.dtype.itemsize for x in types)
-    return max(moved / MEMORY_BYTES, multiplications / _MULTIPLICATIONS / multiprocessor_count())
+    return max(moved / MEMORY_BYTES, product_microseconds(multiplications))

@@ -155,12 +155,13 @@ class _Emitter:
         self._latest, self._ended = _arrays(step.outputs)[: None if step.whole else 1], []
 
     def _lower_half(self, step: Step, whole: JaxprEqn) -> None:
-        """The second's products claim their tiles as they go, so nothing is reserved for them."""
+        """Both are lowered with the first, so they leave the same multiprocessors free."""
         if self._second_half:
             self._second_half.finish(self._pin)
             self._second_half = None
             return
-        lower = functools.partial(self._lower, Step(whole, 0, 0), self._schedule.reserved[step])
+        reserved = max(count for x, count in self._schedule.reserved.items() if x.whole is whole)
+        lower = functools.partial(self._lower, Step(whole, 0, 0), reserved)
         self._second_half = Deferred(lower, [x in step.outputs for x in whole.outvars])
 
 

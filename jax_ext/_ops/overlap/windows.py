@@ -18,8 +18,6 @@ from jax_ext._ops.overlap.combining import has_kernel
 from jax_ext._ops.overlap.dataflow import Slots, Step
 
 _MARGIN = 1.5  # Over a collective's estimated time.
-_LEAST_HIDDEN_MICROSECONDS = 15  # Two streams take about half of this to wait for each other.
-_LEAST_BLOCKS = 2
 
 
 class Window(NamedTuple):
@@ -88,9 +86,7 @@ class Schedule:
         if step.is_started:
             return Window(begin, end, needed)
         beside = clock[end] - clock[begin]
-        price = (
-            _LEAST_HIDDEN_MICROSECONDS + beside * _LEAST_BLOCKS / collective.tuning.multiprocessors
-        )
+        price = costs.price_of_overlap(beside, collective.tuning)
         return Window(begin, end, end) if min(time, beside) > price else None
 
     def _end(self, begin: int, time: float, latest: int) -> int:
@@ -117,8 +113,10 @@ class Schedule:
 def _take_blocks(step: Step, wanted: float) -> int:
     params = step.equation.params
     tuning = params["peers" if step.is_transfer else "collective"].tuning
-    most = min(tuning.overlap_blocks, tuning.max_blocks, most_blocks_beside())
-    blocks = min(_LEAST_BLOCKS * math.ceil(wanted / _LEAST_BLOCKS), most)
+    most = min(
+        tuning.overlap_blocks, tuning.max_blocks, tuning.multiprocessors, most_blocks_beside()
+    )
+    blocks = min(costs.LEAST_BLOCKS * math.ceil(wanted / costs.LEAST_BLOCKS), most)
     if step.is_transfer:
         changed = {"how": params["how"]._replace(blocks=blocks)}
     else:
@@ -156,5 +154,5 @@ def _is_long(step: Step) -> bool:
     blocks = step.equation.params["collective"].tuning.overlap_blocks
     return (
         bool(blocks)
-        and costs.block_microseconds(step.equation) > blocks * _LEAST_HIDDEN_MICROSECONDS
+        and costs.block_microseconds(step.equation) > blocks * costs.STREAM_MICROSECONDS
     )

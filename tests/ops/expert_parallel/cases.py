@@ -100,6 +100,14 @@ def tokens_of_any_size(mesh):
     ]
     check_jobs(mesh, jobs)
 
+    def without_columns(x, ids, weights):
+        sent = moe.dispatch(x[:, :0], ids, weights, 2 * mesh.size, "x")
+        return moe.combine(sent.weights, sent)
+
+    x, ids, weights = operands(mesh.size, Job(37, 1))[0]
+    want = np.where(taken(ids, 2, None).any(0), weights, 0)
+    assert_shards(per_rank(mesh, without_columns)(x, ids, weights), want)
+
 
 def few_tokens_in_a_command_buffer(mesh):
     """Replays meet both receive buffers, as a run has an odd number of calls."""
@@ -187,7 +195,7 @@ def teams_of_index_groups(mesh):
 
 def check_layer(mesh, tokens=50, biases=False, count=4, tolerance=0.015, **options):
     """Beside plain JAX on all the tokens and experts. Weights are split by expert."""
-    size = layers.Size(mesh.size * tokens, 136, 72, 2 * mesh.size, 3)
+    size = layers.Size(mesh.size * tokens, 160, 72, 2 * mesh.size, 3)
     arrays, _, dy = layers.seeded(size, biases)
     layer = functools.partial(layers.with_gradients, layers.ours, axis_name="x", **options)
     run = jax.jit(jax.shard_map(layer, mesh=mesh, in_specs=P("x"), out_specs=P("x")))
@@ -202,6 +210,13 @@ def check_layer(mesh, tokens=50, biases=False, count=4, tolerance=0.015, **optio
         )
 
 
+def overlapping(parts):
+    """Small layers would not."""
+    return mock.patch.object(
+        rounds.Layer, "overlapped", lambda self, *_, **__: self._replace(parts=parts, starts=True)
+    )
+
+
 def the_split_layer_equals_the_unsplit(mesh):
     check_layer(mesh, biases=True)
 
@@ -211,14 +226,13 @@ def overflow_takes_further_rounds(mesh):
 
 
 def the_split_layer_in_fp8(mesh):
-    with mock.patch.object(rounds, "_LEAST_MICROSECONDS", 0):
+    with overlapping(parts=1):
         check_layer(mesh, biases=True, tolerance=0.1, fp8=True, capacity=70 * mesh.size)
 
 
 def the_split_layer_with_overlap(mesh):
-    """In one part and in two."""
-    for least in 0, -np.inf:
-        with mock.patch.object(rounds, "_LEAST_MICROSECONDS", least):
+    for parts in 1, 2:
+        with overlapping(parts):
             check_layer(mesh, tokens=300, count=2, capacity=500 * mesh.size)
 
 

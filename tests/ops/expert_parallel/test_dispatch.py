@@ -1,6 +1,7 @@
 """Dispatch, combine and the split layer on the CPU, and what they are lowered to."""
 
 import functools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +12,7 @@ from jax import P, lax
 from jax.sharding import AxisType, Mesh
 from support.mesh import assert_shards, line, per_rank
 
+import jax_ext
 from jax_ext import moe
 from jax_ext._base.mesh_types import vary_alike
 from jax_ext._dispatch import topology
@@ -37,7 +39,12 @@ def test_random_jobs(mesh_platform, seed):
 
 @pytest.mark.parametrize("job", [Job(0, 8), Job(4, 0), Job(4, 8, k=0)], ids=str)
 def test_nothing_to_send(job):
-    cases.check_jobs(line(), [job])
+    def without_empty(arrays):  # XLA crashes on those, as results of a program with collectives.
+        return [x for x in jax.tree.leaves(arrays) if x.size]
+
+    given = cases.operands(4, job)[0]
+    got = per_rank(line(), lambda *x: without_empty(cases.there_and_back(job, *x)))(*given)
+    assert_shards(got, without_empty(cases.expect_there_and_back(job, *given)))
     module_of(functools.partial(cases.there_and_back, job), *types_of(*job[:3]))
 
 
@@ -105,6 +112,21 @@ def test_started_transfers_take_few_blocks():
         "done",
     ]
     assert all(blocks <= 4 for name, blocks in calls if "start" in name)
+
+
+def test_a_started_transfer_keeps_to_the_tuning():
+    with jax_ext.collective_tuning(max_multiprocessors=2):
+        calls = calls_of(beside_products, *types_of(4096), array(2048, 2048))
+    assert max(blocks for _, blocks in calls) == 2
+
+
+def test_an_abstract_mesh_starts_the_same_launch():
+    mesh = jax.sharding.AbstractMesh((4,), ("x",), (AxisType.Auto,))
+    run = jax.shard_map(beside_products, mesh=mesh, in_specs=P("x"), out_specs=P("x"))
+    traced = jax.jit(run).trace(*types_of(4 * 4096), array(4 * 2048, 2048))
+    text = traced.lower(lowering_platforms=("cuda",)).as_text()
+    started = re.findall(r'@jax_ext_start_collective.*? name = "(\w+)"', text)
+    assert started == ["jax_ext_dispatch", "jax_ext_combine"]
 
 
 def test_across_hosts_the_network_runs_beside_other_work(two_by_two):  # noqa: F811
@@ -227,6 +249,25 @@ def test_a_capacity_on_one_device(platform, options):
         arrays, want = (layers.stored(x, "interleaved", True) for x in (arrays, want))
     got = layers.run(arrays, ids, dy, capacity=130, **options)
     layers.assert_near(got, want, 0.1 if "fp8" in options else 0.015)
+
+
+def test_the_activation_and_the_precision_are_those_of_the_call():
+    """Further rounds are traced again for the gradient, after the loop has moved on."""
+
+    def twice(arrays, ids, **options):
+        with jax.default_matmul_precision("highest"):
+            for slope in 1.0, 4.0:
+                activation = lambda gate: gate * jax.nn.sigmoid(slope * gate)  # noqa: B023, E731
+                arrays = arrays | {"x": layers.ours(arrays, ids, activation=activation, **options)}
+        return arrays["x"]
+
+    def run(**options):
+        layer = jax.checkpoint(functools.partial(twice, **options))
+        return jax.jit(functools.partial(layers.with_gradients, layer))
+
+    given = layers.seeded(SIZE, dtype=np.float32)
+    layers.assert_near(run(capacity=130)(*given), run()(*given), 1e-5)
+    assert "precision = [DEFAULT" not in run(capacity=130).lower(*given).as_text()
 
 
 def test_dropping_on_one_device():
