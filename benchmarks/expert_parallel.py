@@ -48,6 +48,7 @@ LAYERS = {
 LAYER_TOKENS = 4096
 SKEWS = {"uniform": 0.0, "skewed": 1.0}  # The deviation of the experts' log popularity.
 OVER_LAX, OF_COPY, OVER_UNSPLIT = 2, 0.8, 1.15
+CHAINED_BYTES = 1 << 30  # XLA may keep the rows of all the calls in a chain.
 COPY_BYTES, ROUNDS, QUEUED_STEPS = 1 << 30, 5, 3
 
 
@@ -150,7 +151,7 @@ def transfers(mesh: Mesh, name: str, tokens: int, copy_rate: float) -> None:
     first = operands(all_ids["skewed"])
     got, want = (on(mesh, calls[f"{way} and back"])(*first)[0] for way in ("ours", "lax"))
     assert (np.asarray(got.addressable_data(1)) == np.asarray(want.addressable_data(1))).all()
-    chains = Chains(mesh, calls, first, 4 if tokens > 128 else 12)
+    chains = Chains(mesh, calls, first, min(max(CHAINED_BYTES // x.nbytes, 2), 12))
     for label, ids in all_ids.items():
         there = chains.times(operands(ids))
         back = {way: there[f"{way} and back"] - there[way] for way in ["ours", "lax", *ways]}
@@ -202,6 +203,9 @@ def on_the_whole_gpu(tokens: int) -> dict[str, Any]:
 def main() -> None:
     if tokens := os.environ.get("UNSPLIT_TOKENS"):
         return print(json.dumps(on_the_whole_gpu(int(tokens))))
+    # Or XLA's ragged all-to-all loads its kernel while a virtual GPU's barrier spins, and hangs.
+    os.environ["CUDA_MODULE_LOADING"] = "EAGER"
+    os.environ["XLA_PYTHON_CLIENT_MEM_FRACTION"] = "0.6"  # The rest is for collective memory.
     parts, mesh = harness.start_parts(__doc__, ["transfers", "layer"]), Mesh(jax.devices(), AXIS)
     if mesh.size < 2:
         sys.exit("This takes several GPUs, which may be virtual.")

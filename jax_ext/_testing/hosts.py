@@ -1,5 +1,6 @@
 """Makes the ranks of one machine look like several hosts, with a network that GIN can use."""
 
+import contextlib
 import ctypes
 import functools
 import os
@@ -7,6 +8,10 @@ import subprocess
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
+
+import jax
+
+_LIBRARY = "loopback_network.so"
 
 
 class Traffic(NamedTuple):
@@ -16,7 +21,7 @@ class Traffic(NamedTuple):
 
 def environments(hosts: Sequence[int], folder: str) -> list[dict[str, str]]:
     """The settings for ranks on these hosts. It builds the network's library in `folder`."""
-    library = Path(folder, "loopback_network.so")
+    library = Path(folder, _LIBRARY)
     source = Path(__file__).with_name("loopback_network.cc")
     flags = "-std=c++20", "-O1", "-shared", "-fPIC", "-pthread", "-Wl,-z,nodelete"
     subprocess.run(["c++", *flags, source, "-o", library], check=True)
@@ -30,6 +35,18 @@ def environments(hosts: Sequence[int], folder: str) -> list[dict[str, str]]:
         }
         for host in hosts
     ]
+
+
+def is_in_use() -> bool:
+    return os.environ.get("NCCL_RMA_PLUGIN", "").endswith(_LIBRARY)
+
+
+def once_idle[T](module: T, _: object) -> T:
+    """Loading a program holds the driver until the GPU is idle, and the network needs it."""
+    for array in jax.live_arrays():
+        with contextlib.suppress(RuntimeError):  # Whoever uses the array hears of it.
+            array.block_until_ready()
+    return module
 
 
 def sent() -> Traffic:

@@ -16,6 +16,7 @@ from typing import IO, Any
 import jax
 from jaxlib import _jax
 
+from jax_ext._base import compat
 from jax_ext._testing import hosts as simulated
 
 _PR_SET_PDEATHSIG = 1
@@ -138,6 +139,8 @@ def join(**options: Any) -> bool:
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     keep_cpu_collectives_on_loopback()
     jax.config.update("jax_num_cpu_devices", 1)
+    if simulated.is_in_use():
+        compat.before_compiling(simulated.once_idle)
     address = f"127.0.0.1:{port}"
     jax.distributed.initialize(
         address, ranks, rank, [gpu], coordinator_bind_address=address, **options

@@ -39,12 +39,18 @@ def test_random_jobs(mesh_platform, seed):
 
 @pytest.mark.parametrize("job", [Job(0, 8), Job(4, 0), Job(4, 8, k=0)], ids=str)
 def test_nothing_to_send(job):
-    def without_empty(arrays):  # XLA crashes on those, as results of a program with collectives.
+    """XLA crashes on a program's empty sharded arguments and results, so these have none."""
+
+    def cut(x, ids, weights):
+        tokens = slice(job.tokens)
+        return x[..., tokens, : job.hidden], *(y[..., tokens, : job.k] for y in (ids, weights))
+
+    def without_empty(arrays):
         return [x for x in jax.tree.leaves(arrays) if x.size]
 
-    given = cases.operands(4, job)[0]
-    got = per_rank(line(), lambda *x: without_empty(cases.there_and_back(job, *x)))(*given)
-    assert_shards(got, without_empty(cases.expect_there_and_back(job, *given)))
+    given = cases.operands(4, Job(4, 8))[0]
+    got = per_rank(line(), lambda *x: without_empty(cases.there_and_back(job, *cut(*x))))(*given)
+    assert_shards(got, without_empty(cases.expect_there_and_back(job, *cut(*given))))
     module_of(functools.partial(cases.there_and_back, job), *types_of(*job[:3]))
 
 
