@@ -1,6 +1,7 @@
 """Expert parallelism in one process: the transfers beside lax and a copy, and the split layer
 beside the unsplit one.
 
+    export CUDA_MODULE_LOADING=EAGER
     python -m jax_ext._testing.virtual_gpus 8 benchmarks/expert_parallel.py [transfers] [layer]
 
 On virtual GPUs, all ranks' bytes pass through one memory, and a rank has its share of the
@@ -203,8 +204,8 @@ def on_the_whole_gpu(tokens: int) -> dict[str, Any]:
 def main() -> None:
     if tokens := os.environ.get("UNSPLIT_TOKENS"):
         return print(json.dumps(on_the_whole_gpu(int(tokens))))
-    # Or XLA's ragged all-to-all loads its kernel while a virtual GPU's barrier spins, and hangs.
-    os.environ["CUDA_MODULE_LOADING"] = "EAGER"
+    if "VIRTUAL_GPUS" in os.environ and os.environ.get("CUDA_MODULE_LOADING") != "EAGER":
+        sys.exit("Set CUDA_MODULE_LOADING=EAGER, or XLA's ragged all-to-all hangs on virtual GPUs.")
     os.environ["XLA_PYTHON_CLIENT_MEM_FRACTION"] = "0.6"  # The rest is for collective memory.
     parts, mesh = harness.start_parts(__doc__, ["transfers", "layer"]), Mesh(jax.devices(), AXIS)
     if mesh.size < 2:
