@@ -55,6 +55,7 @@ nav:
       - docs/guides/matrix-multiplication.md
       - docs/guides/epilogues.md
       - docs/guides/mixture-of-experts.md
+      - docs/guides/expert-parallelism.md
       - docs/guides/fp8.md
       - docs/guides/built-in-collectives.md
       - docs/guides/overlap.md
@@ -81,6 +82,7 @@ nav:
       - docs/design/architecture.md
       - docs/design/gemm.md
       - docs/design/moe.md
+      - docs/design/expert-parallelism.md
       - docs/design/fp8.md
       - docs/design/collectives.md
       - docs/design/overlap.md

@@ -67,7 +67,8 @@ def test_the_api_reference_has_every_public_name():
 def test_the_table_of_support_has_every_operation():
     first_cells = "".join(re.findall(r"^\|[^|]*", PAGES[SUPPORT], re.MULTILINE))
     operations = {name for name, value in public(jax_ext) if "._ops." in value.__module__}
-    others = {"Future", "collective_tuning", "fp8.Weights", "moe.Permutation", "moe.Routing"}
+    others = {"Future", "collective_tuning", "fp8.Tokens", "fp8.Weights"}
+    others |= {"moe.Dispatched", "moe.Permutation", "moe.Routing"}
     assert operations - set(re.findall(r"`([\w.]+)`", first_cells)) == others
 
 
