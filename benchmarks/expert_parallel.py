@@ -206,7 +206,7 @@ def main() -> None:
         return print(json.dumps(on_the_whole_gpu(int(tokens))))
     if "VIRTUAL_GPUS" in os.environ and os.environ.get("CUDA_MODULE_LOADING") != "EAGER":
         sys.exit("Set CUDA_MODULE_LOADING=EAGER, or XLA's ragged all-to-all hangs on virtual GPUs.")
-    os.environ["XLA_PYTHON_CLIENT_MEM_FRACTION"] = "0.6"  # The rest is for collective memory.
+    os.environ["XLA_CLIENT_MEM_FRACTION"] = "0.6"  # The rest is for collective memory.
     parts, mesh = harness.start_parts(__doc__, ["transfers", "layer"]), Mesh(jax.devices(), AXIS)
     if mesh.size < 2:
         sys.exit("This takes several GPUs, which may be virtual.")
