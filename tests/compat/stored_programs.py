@@ -101,6 +101,21 @@ def across_hosts(mesh):
     return jax.shard_map(on_each, mesh=mesh, in_specs=P("x"), out_specs=P("x"))
 
 
+def dispatched(mesh):
+    """Tokens that go to one or both ranks and come back, pushed and then directly."""
+
+    def there_and_back(x, push_tokens):
+        ids = jnp.arange(len(x))[:, None] % jnp.array([1, 2])
+        with jax_ext.collective_tuning(push_tokens=push_tokens):
+            sent = jax_ext.moe.dispatch(x, ids, jnp.ones(ids.shape), RANKS, "x")
+        return jax_ext.moe.combine(sent.x, sent)
+
+    def on_each(x):
+        return [there_and_back(x, len(x)), there_and_back(x, 0)]
+
+    return jax.shard_map(on_each, mesh=mesh, in_specs=P("x"), out_specs=P("x"))
+
+
 def structs(table, bias):
     """A struct with a tensor map and an offset, a zeroed output, and a cooperative launch."""
     return reverse_grid(gather_rows(table, bias).ravel())
@@ -135,6 +150,7 @@ if __name__ == "__main__":
         ("checked", export(checked(mesh), x, w)),
         ("overlapped", export(overlapped(mesh), x, w)),
         ("across_hosts", export(across_hosts(mesh), x)),
+        ("dispatched", export(dispatched(mesh), x)),
         ("structs", export(structs, *GATHERED.operands)),
     ]:
         if not (path := folder / f"{name}.gz").exists():

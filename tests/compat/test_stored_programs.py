@@ -15,7 +15,15 @@ from support.kernels import GATHERED, lower_for_gpu
 from support.mesh import assert_shards, sharded, world
 
 import jax_ext
-from compat.stored_programs import OPERANDS, RANKS, export, on_one_device, on_ranks, stored
+from compat.stored_programs import (
+    OPERANDS,
+    RANKS,
+    dispatched,
+    export,
+    on_one_device,
+    on_ranks,
+    stored,
+)
 from jax_ext import _native
 from jax_ext._compiler import nvidia
 
@@ -36,6 +44,11 @@ def expected_on_ranks():
     return [jnp.bfloat16(result) for result in results]
 
 
+def expected_after_dispatch():
+    copies = 1 + np.arange(len(OPERANDS[0]))[:, None] % 2
+    return [(np.float32(OPERANDS[0]) * copies).astype(jnp.bfloat16)] * 2
+
+
 @pytest.mark.parametrize(
     ("name", "since"),
     [
@@ -47,6 +60,7 @@ def expected_on_ranks():
         ("structs", 2),
         ("overlapped", 2),
         ("across_hosts", 2),
+        ("dispatched", 2),
     ],
 )
 def test_fixtures_open(name, since):
@@ -59,6 +73,7 @@ def test_fixtures_open(name, since):
 def test_expected_results_are_those_of_lax():
     mesh = jax.sharding.Mesh(jax.devices("cpu")[:RANKS], "x")
     assert_equal(jax.jit(on_ranks(mesh))(*on_mesh(mesh)), expected_on_ranks())
+    assert_equal(jax.jit(dispatched(mesh))(on_mesh(mesh)[0]), expected_after_dispatch())
 
 
 def test_lowering_gives_the_same_program_each_time():
@@ -118,6 +133,8 @@ def run_fixtures():
         rows = np.tile(total[:3], (RANKS, 1))
         want = [jnp.bfloat16(x @ w), together[1], together[0], rows, 3 * x]
         assert_shards(jax.jit(exported.call)(*on_mesh(mesh)), want)
+    for exported in stored("dispatched", since=2):
+        assert_shards(jax.jit(exported.call)(on_mesh(mesh)[0]), expected_after_dispatch())
     run_fixtures_with_gin()
 
 
