@@ -18,7 +18,6 @@ from jax import P, lax
 from reporting import describe_devices, describe_kernels, relative_error
 from sharding import shard
 
-import jax_ext
 from jax_ext import moe
 from jax_ext._testing import processes
 from jax_ext._testing.processes import say
@@ -41,21 +40,16 @@ class Weights(NamedTuple):
 SPECS = P(AXIS), Weights(router=P(), gate=P(AXIS), up=P(AXIS), down=P(AXIS))
 
 
-def layer(x: jax.Array, w: Weights, k: int, offset: jax.Array | None = None) -> jax.Array:
+def layer(x: jax.Array, w: Weights, k: int, axis_name: str | None = None) -> jax.Array:
     ids, shares, *_ = moe.route(jnp.dot(x, w.router, preferred_element_type=jnp.float32), k)
-    return moe.experts(x, ids, shares, w.gate, w.up, w.down, expert_offset=offset)
+    return moe.experts(x, ids, shares, w.gate, w.up, w.down, axis_name=axis_name)
 
 
 def split_layer(x: jax.Array, w: Weights, k: int) -> jax.Array:
-    """Each device adds what its own experts make of all the tokens."""
-
-    @jax.shard_map(mesh=jax.sharding.Mesh(jax.devices(), AXIS), in_specs=SPECS, out_specs=P(AXIS))
-    def on_each(x: jax.Array, w: Weights) -> jax.Array:
-        tokens = jax_ext.all_gather(x, AXIS, tiled=True)
-        own = layer(tokens, w, k, offset=lax.axis_index(AXIS) * len(w.gate))
-        return jax_ext.psum_scatter(own, AXIS, tiled=True)
-
-    return on_each(x, w)
+    """Each token travels to the devices that hold its experts, and back."""
+    mesh = jax.sharding.Mesh(jax.devices(), AXIS)
+    on_each = functools.partial(layer, k=k, axis_name=AXIS)
+    return jax.shard_map(on_each, mesh=mesh, in_specs=SPECS, out_specs=P(AXIS))(x, w)
 
 
 def plain_layer(x: jax.Array, w: Weights, k: int) -> jax.Array:

@@ -59,7 +59,7 @@ def test_expert_parallel_moe_layer(platform):
     options = ["--ranks", 4, "--tokens", 2048] if platform == "gpu" else ["--ranks", 2]
     text = output_of(EXAMPLES / "moe_layer.py", *options, platform=platform)
     assert "Relative error: d_down" in text
-    assert ("1 x jax_ext_experts_up," in text and "psum_scatter" in text) == (platform == "gpu")
+    assert ("jax_ext_experts_up," in text and "jax_ext_dispatch" in text) == (platform == "gpu")
 
 
 def test_transpose():
