@@ -160,4 +160,5 @@ def combine(y: ArrayLike, dispatched: Dispatched) -> jax.Array:
     return named(f"jax_ext.{name}", sums.reshape(*places.shape[:-1], rows.shape[1]))
 
 
-dispatch_start, combine_start = started(dispatch), started(combine)
+dispatch_start = started(dispatch)
+combine_start = started(combine)

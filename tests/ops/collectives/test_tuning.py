@@ -54,14 +54,15 @@ def test_every_schedule_covers_its_packets_and_fits():
     for _ in range(5000):
         pattern, ranks = Pattern(random.integers(5)), int(random.integers(2, 9))
         packets, push, one_shot, blocks = (int(2 ** random.uniform(0, n)) for n in (20, 26, 26, 9))
-        chosen = choose_algorithm(pattern, ranks, packets, Tuning(push, one_shot, blocks), 132)
+        tuning = Tuning(push_bytes=push, one_shot_bytes=one_shot, max_blocks=blocks)
+        chosen = choose_algorithm(pattern, ranks, packets, tuning, 132)
         assert 1 <= chosen.blocks <= min(blocks, 132)
         if chosen.pushes:
             chunk = -(-packets // ranks) if chosen.shares_result else packets
             assert chosen.piece * (chosen.blocks - 1) < chunk <= chosen.piece * chosen.blocks
             assert_fits(chosen, ranks)
         several = [int(2 ** random.uniform(0, 16)) for _ in range(random.integers(2, 40))]
-        chosen = push_in_rounds(pattern, ranks, several, Tuning(push, one_shot, blocks), 132)
+        chosen = push_in_rounds(pattern, ranks, several, tuning, 132)
         assert 1 <= chosen.blocks <= blocks
         assert_fits(chosen, ranks)
 

@@ -17,12 +17,12 @@ from support.mesh import IN_GRAPHS, assert_shards, per_rank, sum_over_x
 
 import jax_ext
 from jax_ext import _native, collective_tuning
-from jax_ext._ops.overlap import windows
+from jax_ext._ops.overlap import costs
 from jax_ext._testing.check import ring
 from ops.collectives.cases import ALGORITHMS, by_each_algorithm, simulated, whole_family
 
 # For programs that are too small to gain by it.
-always_overlap = mock.patch.object(windows, "_LEAST_HIDDEN_MICROSECONDS", -1e9)
+always_overlap = mock.patch.object(costs, "STREAM_MICROSECONDS", -1e9)
 NAMES = ["psum", "all_gather", "psum_scatter", "all_to_all", "ppermute"]
 STARTS = SimpleNamespace(**{name: getattr(jax_ext, f"{name}_start") for name in NAMES})
 
