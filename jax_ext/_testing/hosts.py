@@ -12,6 +12,7 @@ from typing import NamedTuple
 import jax
 
 _LIBRARY = "loopback_network.so"
+_QUEUES = 256  # Of all ranks. With twice as many, the driver refuses to make their contexts.
 
 
 class Traffic(NamedTuple):
@@ -30,8 +31,8 @@ def environments(hosts: Sequence[int], folder: str) -> list[dict[str, str]]:
             "NCCL_RMA_PLUGIN": str(library),
             "NCCL_HOSTID": f"host{host}",
             "JAX_PARTITION_INDEX": str(host),
-            # Or the network's copies could queue behind the kernel that waits for them.
-            "CUDA_DEVICE_MAX_CONNECTIONS": "32",
+            # As many as fit, or the network's copies could queue behind a kernel that awaits them.
+            "CUDA_DEVICE_MAX_CONNECTIONS": str(min(32, _QUEUES // len(hosts))),
         }
         for host in hosts
     ]
