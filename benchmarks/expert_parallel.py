@@ -31,12 +31,14 @@ from jax_ext._testing import timer
 from jax_ext._testing.cases.expert_parallel import plain_combine, plain_dispatch
 from jax_ext._testing.check import AXIS
 
+CHOICES = 8
+
 
 class Model(NamedTuple):
     hidden: int
     width: int
     experts: int
-    k: int = 8
+    k: int = CHOICES
 
 
 MODELS = {"DeepSeek-V3": Model(7168, 2048, 256), "Qwen3-30B-A3B": Model(2048, 768, 128)}
@@ -49,7 +51,7 @@ LAYERS = {
 LAYER_TOKENS = 4096
 SKEWS = {"uniform": 0.0, "skewed": 1.0}  # The deviation of the experts' log popularity.
 OVER_LAX, OF_COPY, OVER_UNSPLIT = 2, 0.8, 1.15
-CHAINED_BYTES = 1 << 30  # XLA may keep the rows of all the calls in a chain.
+UNROLLED_BYTES = 1 << 25
 COPY_BYTES, ROUNDS, QUEUED_STEPS = 1 << 30, 5, 3
 
 
@@ -92,20 +94,25 @@ def wall_times(calls: Mapping[str, Callable[[], Any]], queued: int = 1) -> dict[
 class Chains:
     """Times what further calls add to a program, which leaves out its dispatch from the host."""
 
-    def __init__(self, mesh: Mesh, calls: dict[str, Any], operands: Any, count: int) -> None:
+    def __init__(self, mesh: Mesh, calls: dict[str, Any], operands: Any) -> None:
+        # XLA keeps the rows of all unrolled calls. In a loop, short ones would await the host.
+        unrolls = operands[0].nbytes <= UNROLLED_BYTES
+        count = 12 if unrolls else 6
+
         def chain(call: Callable[..., Any], length: int, *arrays: jax.Array) -> jax.Array:
-            *others, ids = arrays
-            for _ in range(length):
+            def link(_: Any, ids: jax.Array) -> jax.Array:
                 # All its results are made, and the next call waits for them.
-                results = jax.tree.leaves(lax.optimization_barrier(call(*others, ids)))
-                firsts = sum(jnp.float32(x.ravel()[0]) for x in results)
-                *others, ids = lax.optimization_barrier((*others, ids + (firsts == 1e30)))
-            return ids
+                results = lax.optimization_barrier(call(*arrays[:-1], ids))
+                return ids + (
+                    sum(jnp.float32(x.ravel()[0]) for x in jax.tree.leaves(results)) == 1e30
+                )
+
+            return lax.fori_loop(0, length, link, arrays[-1], unroll=unrolls)
 
         lowered = {
             f"{name} {length}": on(mesh, functools.partial(chain, call, length)).lower(*operands)
             for name, call in calls.items()
-            for length in (1, 1 + count)
+            for length in (2, 2 + count)
         }
         with ThreadPoolExecutor() as threads:
             compiled = threads.map(lambda x: x.compile(), lowered.values())
@@ -115,7 +122,7 @@ class Chains:
     def times(self, operands: Sequence[jax.Array]) -> dict[str, float]:
         calls = {name: functools.partial(run, *operands) for name, run in self._programs.items()}
         times, count = wall_times(calls), self._count
-        return {x: (times[f"{x} {1 + count}"] - times[f"{x} 1"]) / count for x in self._names}
+        return {x: (times[f"{x} {2 + count}"] - times[f"{x} 2"]) / count for x in self._names}
 
 
 def ours(
@@ -152,7 +159,7 @@ def transfers(mesh: Mesh, name: str, tokens: int, copy_rate: float) -> None:
     first = operands(all_ids["skewed"])
     got, want = (on(mesh, calls[f"{way} and back"])(*first)[0] for way in ("ours", "lax"))
     assert (np.asarray(got.addressable_data(1)) == np.asarray(want.addressable_data(1))).all()
-    chains = Chains(mesh, calls, first, min(max(CHAINED_BYTES // x.nbytes, 2), 12))
+    chains = Chains(mesh, calls, first)
     for label, ids in all_ids.items():
         there = chains.times(operands(ids))
         back = {way: there[f"{way} and back"] - there[way] for way in ["ours", "lax", *ways]}
@@ -172,16 +179,19 @@ def transfers(mesh: Mesh, name: str, tokens: int, copy_rate: float) -> None:
 def layer_times(mesh: Mesh, tokens: int) -> dict[str, dict[str, float]]:
     """Forward and backward. `alone` has as many products on each rank, and no transfer."""
 
-    def step(axis: Any, ids: jax.Array, dy: jax.Array, x: jax.Array, *rest: jax.Array) -> Any:
-        layer, own = (
-            functools.partial(moe.experts, axis_name=axis),
-            ids if axis else ids % len(rest[1]),
-        )
-        y, backward = jax.vjp(lambda x, *rest: layer(x, own, *rest), x, *rest)
+    def step(how: Any, ids: jax.Array, dy: jax.Array, x: jax.Array, *rest: jax.Array) -> Any:
+        def layer(x: jax.Array, *rest: jax.Array) -> Any:
+            y = moe.experts(x, ids if how else ids % len(rest[1]), *rest, **how)
+            return y[0] if "drop" in how else y
+
+        y, backward = jax.vjp(layer, x, *rest)
         return y, backward(dy)
 
-    axes, times = {"alone": None} | ({"split": AXIS} if mesh.size > 1 else {}), {}
-    programs = {way: on(mesh, functools.partial(step, axis)) for way, axis in axes.items()}
+    ways: dict[str, Any] = {"alone": {}}
+    if mesh.size > 1:
+        ways["split"] = {"axis_name": AXIS}
+        ways["one round"] = ways["split"] | {"capacity": 2 * LAYER_TOKENS * CHOICES, "drop": True}
+    programs, times = {way: on(mesh, functools.partial(step, x)) for way, x in ways.items()}, {}
     for name, model in LAYERS.items():
         hidden, width, experts, k = model
         shapes = [(tokens, hidden)] * 2 + [(tokens, k), *[(experts, hidden, width)] * 2]
@@ -196,8 +206,10 @@ def layer_times(mesh: Mesh, tokens: int) -> dict[str, dict[str, float]]:
 
 def on_the_whole_gpu(tokens: int) -> dict[str, Any]:
     mesh = Mesh(jax.devices()[:1], AXIS)
-    operands = normal(mesh, COPY_BYTES // 2), jnp.zeros(1, np.int32)
-    times = Chains(mesh, {"copy": lambda x, _: -x}, operands, 8).times(operands)
+    operands = normal(mesh, COPY_BYTES // 2), jnp.ones(1, np.int32)
+    times = Chains(mesh, {"copy": lambda x, ids: x * ids.astype(x.dtype)[0]}, operands).times(
+        operands
+    )
     return times | (layer_times(mesh, tokens) if tokens else {})
 
 
@@ -225,6 +237,7 @@ def main() -> None:
         print(
             f"{name}: split {split:.0f} us, unsplit {unsplit:.0f} us: {split / unsplit:.3f}",
             harness.below(split / unsplit, OVER_UNSPLIT),
+            f"| with drop=True {times['one round']:.0f} us: {times['one round'] / unsplit:.3f}",
             f"| with even shares and no transfer {alone:.0f} us: {alone / unsplit:.3f}",
         )
 
