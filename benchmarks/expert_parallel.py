@@ -53,6 +53,7 @@ SKEWS = {"uniform": 0.0, "skewed": 1.0}  # The deviation of the experts' log pop
 OVER_LAX, OF_COPY, OVER_UNSPLIT = 2, 0.8, 1.15
 UNROLLED_BYTES = 1 << 25
 COPY_BYTES, ROUNDS, QUEUED_STEPS = 1 << 30, 5, 3
+KEPT: list[object] = []
 
 
 def routing(model: Model, tokens: int, skew: float) -> np.ndarray:
@@ -96,8 +97,8 @@ class Chains:
 
     def __init__(self, mesh: Mesh, calls: dict[str, Any], operands: Any) -> None:
         # XLA keeps the rows of all unrolled calls. In a loop, short ones would await the host.
-        unrolls = operands[0].nbytes <= UNROLLED_BYTES
-        count = 12 if unrolls else 6
+        unroll = 16 if operands[0].nbytes <= UNROLLED_BYTES else 1
+        self._lengths = 2 * unroll, 8 * unroll
 
         def chain(call: Callable[..., Any], length: int, *arrays: jax.Array) -> jax.Array:
             def link(_: Any, ids: jax.Array) -> jax.Array:
@@ -107,22 +108,24 @@ class Chains:
                     sum(jnp.float32(x.ravel()[0]) for x in jax.tree.leaves(results)) == 1e30
                 )
 
-            return lax.fori_loop(0, length, link, arrays[-1], unroll=unrolls)
+            return lax.fori_loop(0, length, link, arrays[-1], unroll=unroll)
 
         lowered = {
             f"{name} {length}": on(mesh, functools.partial(chain, call, length)).lower(*operands)
             for name, call in calls.items()
-            for length in (2, 2 + count)
+            for length in self._lengths
         }
         with ThreadPoolExecutor() as threads:
             compiled = threads.map(lambda x: x.compile(), lowered.values())
         self._programs = dict(zip(lowered, compiled, strict=True))
-        self._names, self._count = [*calls], count
+        self._names = [*calls]
+        # On virtual GPUs, freeing a program waits for all kernels, and can leave a rank waiting.
+        KEPT.append(self._programs)
 
     def times(self, operands: Sequence[jax.Array]) -> dict[str, float]:
         calls = {name: functools.partial(run, *operands) for name, run in self._programs.items()}
-        times, count = wall_times(calls), self._count
-        return {x: (times[f"{x} {2 + count}"] - times[f"{x} 2"]) / count for x in self._names}
+        times, (few, many) = wall_times(calls), self._lengths
+        return {x: (times[f"{x} {many}"] - times[f"{x} {few}"]) / (many - few) for x in self._names}
 
 
 def ours(
@@ -157,7 +160,8 @@ def transfers(mesh: Mesh, name: str, tokens: int, copy_rate: float) -> None:
         return [x, *jax.device_put((np.ones(ids.shape, np.float32), ids), x.sharding)]
 
     first = operands(all_ids["skewed"])
-    got, want = (on(mesh, calls[f"{way} and back"])(*first)[0] for way in ("ours", "lax"))
+    KEPT.append(checks := [on(mesh, calls[f"{way} and back"]) for way in ("ours", "lax")])
+    got, want = (jax.block_until_ready(check(*first))[0] for check in checks)
     assert (np.asarray(got.addressable_data(1)) == np.asarray(want.addressable_data(1))).all()
     chains = Chains(mesh, calls, first)
     for label, ids in all_ids.items():
@@ -227,6 +231,7 @@ def main() -> None:
     shares_a_gpu = "VIRTUAL_GPUS" in settings
     if shares_a_gpu:
         del settings["LD_PRELOAD"], settings["VIRTUAL_GPUS"]
+        os.environ["NCCL_MAX_NCHANNELS"] = str(min(32, 128 // mesh.size))  # As many as fit.
     whole = json.loads(subprocess.check_output([sys.executable, __file__], env=settings))
     gpus = 1 if shares_a_gpu else mesh.size
     print(f"{mesh.size} ranks on {gpus} GPU(s)")
