@@ -223,6 +223,7 @@ def main() -> None:
     if "VIRTUAL_GPUS" in os.environ and os.environ.get("CUDA_MODULE_LOADING") != "EAGER":
         sys.exit("Set CUDA_MODULE_LOADING=EAGER, or XLA's ragged all-to-all hangs on virtual GPUs.")
     os.environ["XLA_CLIENT_MEM_FRACTION"] = "0.6"  # The rest is for collective memory.
+    os.environ["VIRTUAL_GPU_GRAPHS"] = "8192"  # The chains have about 50,000 kernels in all.
     parts, mesh = harness.start_parts(__doc__, ["transfers", "layer"]), Mesh(jax.devices(), AXIS)
     if mesh.size < 2:
         sys.exit("This takes several GPUs, which may be virtual.")

@@ -33,7 +33,7 @@ typedef struct {
   void **arguments, **extra, *kernel, *context;
 } KernelNode;
 
-enum { kStreamsEach = 40, kGraphs = 512, kNodesEach = 8 };
+enum { kStreamsEach = 40, kNodesEach = 8 };
 
 static void* (*real_dlsym)(void*, const char*);
 #define DRIVER(name) ((int (*)(void*, ...))real_dlsym(dlopen("libcuda.so.1", RTLD_LAZY), #name))
@@ -114,7 +114,8 @@ static void grow_graph_pool(void) {
   static const char kPtx[] =
       ".version 7.0\n.target sm_70\n.address_size 64\n.entry idle(.param .b8 p[4000]) { ret; }";
   static char parameter[4000];
-  void *module, *graph, *node, *instances[kGraphs], *arguments[] = {parameter};
+  const int graphs = atoi(getenv("VIRTUAL_GPU_GRAPHS") ?: "512");
+  void *module, *graph, *node, *instances[graphs], *arguments[] = {parameter};
   KernelNode idle = {.grid = {1, 1, 1}, .block = {1, 1, 1}, .arguments = arguments};
   int failed = DRIVER(cuModuleLoadData)(&module, kPtx) ||
                DRIVER(cuModuleGetFunction)(&idle.function, module, "idle") ||
@@ -122,11 +123,11 @@ static void grow_graph_pool(void) {
   for (int i = 0; i < kNodesEach && !failed; ++i) {
     failed = DRIVER(cuGraphAddKernelNode_v2)(&node, graph, NULL, 0L, &idle);
   }
-  for (int i = 0; i < kGraphs && !failed; ++i) {
+  for (int i = 0; i < graphs && !failed; ++i) {
     failed = DRIVER(cuGraphInstantiateWithFlags)(&instances[i], graph, 0L);
   }
   if (failed) abort();
-  for (int i = 0; i < kGraphs; ++i) DRIVER(cuGraphExecDestroy)(instances[i]);
+  for (int i = 0; i < graphs; ++i) DRIVER(cuGraphExecDestroy)(instances[i]);
 }
 
 // Making a stream can wait so too, so XLA's are made at the start. It always asks for the same

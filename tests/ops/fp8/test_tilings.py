@@ -131,14 +131,15 @@ def test_epilogues_have_the_bits_of_the_lax_route(cluster, grouped):
     # It is not zero past the last column, where the products are.
     activation, derivative = programs(lambda gate, up: (jax.nn.relu(gate) + 1) * (up + 2))
 
-    def both(steps, x, ws, biases, kept, weights, rows):
+    def both(steps, x, ws, biases, kept, weights, tables):
+        rows = Rows(*tables)
         forward = steps[0](x, ws, biases, rows, activation, True)
         pair = [kept, Scaled(kept.values[::-1], kept.scales)]
         return forward, steps[1](x, ws[0], pair, weights, rows, derivative, 2)
 
     how = {"power_of_two": True, "tiling": Tiling(128, 256, *cluster)}
     kernels = [functools.partial(f, **how) for f in (gate.gate, gate.gate_gradient)]
-    plain, arrays = LaxSteps(True, None, len(sizes)), (x, ws, biases, kept, weights, rows)
+    plain, arrays = LaxSteps(True, None, len(sizes)), (x, ws, biases, kept, weights, rows[:2])
     got, (d_pair, d_weights, by_tokens) = jax.jit(functools.partial(both, kernels))(*arrays)
     want, backward = on_the_cpu(functools.partial(both, [plain.gate, plain.gate_gradient]), *arrays)
 
