@@ -140,7 +140,7 @@ def run_fixtures():
 
 def run_fixtures_with_gin():
     forbid_compiling()
-    x, _ = on_mesh(world())
+    x, _ = on_mesh(jax.sharding.Mesh(jax.devices()[:RANKS], "x"))
     shifted = np.roll(OPERANDS[0], len(x) // RANKS, 0)
     for exported in stored("across_hosts", since=2):
         assert_shards(jax.jit(exported.call)(x), [shifted, np.tile(OPERANDS[0], (RANKS, 1))])
