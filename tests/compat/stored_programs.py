@@ -106,7 +106,8 @@ def dispatched(mesh):
 
     def there_and_back(x, push_tokens):
         ids = jnp.arange(len(x))[:, None] % jnp.array([1, 2])
-        with jax_ext.collective_tuning(push_tokens=push_tokens):
+        # A program keeps its grids, and these must fit one of 8 virtual GPUs.
+        with jax_ext.collective_tuning(push_tokens=push_tokens, max_blocks=16):
             sent = jax_ext.moe.dispatch(x, ids, jnp.ones(ids.shape), RANKS, "x")
         return jax_ext.moe.combine(sent.x, sent)
 
