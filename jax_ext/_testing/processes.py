@@ -10,6 +10,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import traceback
 from collections.abc import Callable, Mapping, Sequence
 from typing import IO, Any
 
@@ -130,6 +131,13 @@ def keep_cpu_collectives_on_loopback() -> None:
     )
 
 
+def _end_at_once(*error: Any) -> None:
+    """A normal exit would wait for the other ranks, which may be waiting for this one."""
+    sys.stdout.flush()
+    traceback.print_exception(*error)
+    os._exit(1)
+
+
 def join(**options: Any) -> bool:
     """Joins the other ranks, if `run` started this process. `options` go to jax.distributed."""
     if "LOCAL_RANKS" not in os.environ:
@@ -137,6 +145,7 @@ def join(**options: Any) -> bool:
     port, ranks, rank, gpu = map(int, os.environ["LOCAL_RANKS"].split())
     # End with the parent, however that ends. jax.distributed catches SIGTERM and carries on.
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    sys.excepthook = _end_at_once
     keep_cpu_collectives_on_loopback()
     jax.config.update("jax_num_cpu_devices", 1)
     if simulated.is_in_use():

@@ -82,3 +82,20 @@ def test_ring_across_hosts(platform):
         EXAMPLES / "ring_across_hosts.py", "--ranks", 4, "--hosts", 2, platform=platform
     )
     assert f"ring of 4 with the {'kernel' if platform == 'gpu' else 'reference'}" in text
+
+
+ONE_RANK_FAILS = """
+import argparse, time, jax
+from jax_ext._testing import processes
+
+def run(_):
+    time.sleep(200) if jax.process_index() == 0 else 1 / 0
+
+processes.main(run, argparse.ArgumentParser())
+"""
+
+
+def test_an_error_on_one_rank_ends_an_example(tmp_path):
+    (script := tmp_path / "example.py").write_text(ONE_RANK_FAILS)
+    run = on_cpu(script, "--ranks", 2)
+    assert "ZeroDivisionError" in run.stderr and "The ranks exited with [-9, 1]" in run.stderr
