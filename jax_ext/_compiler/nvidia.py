@@ -105,11 +105,21 @@ def listing_headers(opened: set[str] | None) -> Iterator[list[str]]:
 
 
 def assemble_ptx(ptx: str, name: str, architecture: str) -> bytes:
-    from cuda.core import Linker, LinkerOptions, ObjectCode  # It takes long to import.
-
-    code = ObjectCode.from_ptx(ptx.encode() + b"\0", name=f"{name}.ptx")
+    # cuda.core has a Linker, but is slow to import, and fails if two threads import it at once.
+    _library("nvJitLink")
+    link, text = nvjitlink.create(1, [f"-arch={architecture}"]), ptx.encode() + b"\0"
     try:
-        return bytes(Linker(code, options=LinkerOptions(arch=architecture)).link("cubin").code)
+        nvjitlink.add_data(link, nvjitlink.InputType.PTX, text, len(text), f"{name}.ptx")
+        nvjitlink.complete(link)
+        cubin = bytearray(nvjitlink.get_linked_cubin_size(link))
+        nvjitlink.get_linked_cubin(link, cubin)
+        return bytes(cubin)
     except nvjitlink.nvJitLinkError as error:
-        log = str(error).rstrip("\0")
-        raise CompileError(f"the PTX of kernel '{name}' did not assemble:\n{log}") from None
+        output = bytearray(nvjitlink.get_error_log_size(link))
+        nvjitlink.get_error_log(link, output)
+        log = output.decode(errors="replace").rstrip("\0")
+        raise CompileError(
+            f"the PTX of kernel '{name}' did not assemble:\n{error}\n{log}"
+        ) from None
+    finally:
+        nvjitlink.destroy(link)

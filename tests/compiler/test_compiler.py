@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 from support.arrays import assert_equal
 from support.kernels import SAXPY, lower_for_gpu, machine_code, plan_of
-from support.programs import run_python
+from support.programs import output_of, run_python
 
 import jax_ext
 from jax_ext._compiler import CompileError, Cubin, Source, cache, nvcc, nvidia
@@ -79,6 +79,23 @@ def test_bad_ptx(built):
     )
     with pytest.raises(CompileError, match=r"(?s)did not assemble.*line \d+.*fmx"):
         lower_for_gpu(broken, X)
+
+
+ASSEMBLE_AT_ONCE = """
+import sys, time
+from concurrent.futures import ThreadPoolExecutor
+from jax_ext._compiler import nvidia
+
+def assemble(turn):
+    time.sleep(turn / 100)  # So that some start while the first is loading what it needs.
+    return nvidia.assemble_ptx(sys.argv[1], "saxpy", "sm_90a")
+
+print(len({*ThreadPoolExecutor(64).map(assemble, range(64))}))
+"""
+
+
+def test_threads_may_be_the_first_to_assemble(built):
+    assert output_of("-P", "-c", ASSEMBLE_AT_ONCE, built.ptx.rstrip("\0"), platform="cpu") == "1\n"
 
 
 def test_parameter_types():
