@@ -151,7 +151,6 @@ def transfers(mesh: Mesh, name: str, tokens: int, copy_rate: float) -> None:
     ways: dict[str, Any] = {"without zeros": functools.partial(ours, zero_fill=False)}
     if tokens <= 128:
         ways["direct"] = functools.partial(ours, zero_fill=False, push_tokens=0)
-    # On virtual GPUs, lax hangs if its first run follows long chains of ours.
     calls = {
         f"{way}{suffix}": functools.partial(call, held=held, back=bool(suffix))
         for way, call in ({"lax": plain, "ours": ours} | ways).items()

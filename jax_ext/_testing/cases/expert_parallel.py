@@ -58,6 +58,8 @@ def plain_dispatch(x: Any, weights: Any, ids: Any, held: int = _HELD) -> tuple[A
         return lax.ragged_all_to_all(y[order % tokens], room, *there, axis_name=AXIS)
 
     choices = send(jnp.concatenate([ids + 1, jnp.float32(weights).view(np.int32)], 1))
+    # XLA would run both transfers at once, and with few tokens it then hangs.
+    choices, x = lax.optimization_barrier((choices, x))
     own = choices[:, :k] - 1 - rank * held
     is_own = (own >= 0) & (own < held)
     arrived = send(x), jnp.where(is_own, own, -1), (is_own * choices[:, k:]).view(np.float32)
