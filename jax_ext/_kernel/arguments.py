@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from numpy.lib.recfunctions import recursive_fill_fields
 
 from jax_ext._dispatch.team import Team
 from jax_ext._kernel.buffer import Buffer, Offset
@@ -117,6 +118,8 @@ def freeze(path: str, value: object, positions: Mapping[Buffer, int]) -> Argumen
             is_number = number.dtype == np.bool_ or jax.dtypes.issubdtype(number.dtype, np.number)
             is_plain_struct = number.dtype.names and not number.dtype.hasobject
             if (is_number or is_plain_struct) and _is_native(number.dtype):
+                if is_plain_struct:  # Its padding is uninitialised, so it would differ among ranks.
+                    number = recursive_fill_fields(number[None], np.zeros(1, number.dtype))
                 untyped = not isinstance(value, np.generic | np.ndarray)
                 return Scalar(number.tobytes(), number.dtype, untyped)
     raise TypeError(

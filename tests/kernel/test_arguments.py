@@ -89,6 +89,21 @@ def test_structs_that_differ(declaration, value, message):
         lower_for_gpu(taking(declaration, value), X)
 
 
+def test_a_structs_padding_is_not_part_of_the_program():
+    inner = [("a", "i1"), ("b", "i4")]
+    declaration = "struct S { char a; int b; }; struct P { char c; S one, two[2]; short d; }"
+
+    def program(junk):
+        value = struct([("c", "i1"), ("one", inner), ("two", inner, 2), ("d", "i2")])
+        value[None].view(np.uint8)[:] = junk
+        value["c"], value["d"] = 1, 2
+        for name in ("one", "two"):
+            value[name]["a"], value[name]["b"] = 3, 4
+        return lower_for_gpu(taking(declaration, value), X)
+
+    assert program(0xAB) == program(0)
+
+
 @pytest.mark.parametrize("seed", range(6))
 def test_any_struct_takes_its_own_layout_and_no_swap(seed):
     types = {
