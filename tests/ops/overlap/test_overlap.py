@@ -40,8 +40,8 @@ def module_of(body, *arrays, **options):
 
 def calls_of(*given, **options):
     """In the module's order, each as its kernel's name with its blocks, or as "done"."""
-    calls = []
-    for op in streams._within(module_of(*given, **options)):
+    calls, module = [], module_of(*given, **options)  # Its operations do not keep it alive.
+    for op in streams._within(module):
         if (target := target_of(op)) == "jax_ext_done":
             calls.append(("done", 0))
         elif target and target.startswith("jax_ext_"):
