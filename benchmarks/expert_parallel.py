@@ -51,7 +51,7 @@ LAYERS = {
 LAYER_TOKENS = 4096
 SKEWS = {"uniform": 0.0, "skewed": 1.0}  # The deviation of the experts' log popularity.
 OVER_LAX, OF_COPY, OVER_UNSPLIT = 2, 0.8, 1.15
-UNROLLED_BYTES, TURNS = 1 << 25, (2, 8)
+UNROLLED_BYTES = 1 << 25
 COPY_BYTES, ROUNDS, QUEUED_STEPS = 1 << 30, 5, 3
 KEPT: list[object] = []
 
@@ -97,38 +97,35 @@ class Chains:
 
     def __init__(self, mesh: Mesh, calls: dict[str, Any], operands: Any) -> None:
         # XLA keeps the rows of all unrolled calls. In a loop, short ones would await the host.
-        # Those of lax are not short, and take the host's time in either form.
-        is_short = operands[0].nbytes <= UNROLLED_BYTES
-        self._unroll = {name: 16 if is_short and "lax" not in name else 1 for name in calls}
+        unroll = 16 if operands[0].nbytes <= UNROLLED_BYTES else 1
+        self._lengths = 2 * unroll, 8 * unroll
 
-        def chain(name: str, turns: int, *arrays: jax.Array) -> jax.Array:
+        def chain(call: Callable[..., Any], length: int, *arrays: jax.Array) -> jax.Array:
             def link(_: Any, ids: jax.Array) -> jax.Array:
                 # All its results are made, and the next call waits for them.
-                results = lax.optimization_barrier(calls[name](*arrays[:-1], ids))
+                results = lax.optimization_barrier(call(*arrays[:-1], ids))
                 return ids + (
                     sum(jnp.float32(x.ravel()[0]) for x in jax.tree.leaves(results)) == 1e30
                 )
 
-            unroll = self._unroll[name]
-            return lax.fori_loop(0, turns * unroll, link, arrays[-1], unroll=unroll)
+            return lax.fori_loop(0, length, link, arrays[-1], unroll=unroll)
 
         lowered = {
-            f"{name} {turns}": on(mesh, functools.partial(chain, name, turns)).lower(*operands)
-            for name, turns in itertools.product(calls, TURNS)
+            f"{name} {length}": on(mesh, functools.partial(chain, call, length)).lower(*operands)
+            for name, call in calls.items()
+            for length in self._lengths
         }
         with ThreadPoolExecutor() as threads:
             compiled = threads.map(lambda x: x.compile(), lowered.values())
         self._programs = dict(zip(lowered, compiled, strict=True))
+        self._names = [*calls]
         # On virtual GPUs, freeing a program waits for all kernels, and can leave a rank waiting.
         KEPT.append(self._programs)
 
     def times(self, operands: Sequence[jax.Array]) -> dict[str, float]:
         calls = {name: functools.partial(run, *operands) for name, run in self._programs.items()}
-        times, (few, many) = wall_times(calls), TURNS
-        return {
-            name: (times[f"{name} {many}"] - times[f"{name} {few}"]) / (many - few) / unroll
-            for name, unroll in self._unroll.items()
-        }
+        times, (few, many) = wall_times(calls), self._lengths
+        return {x: (times[f"{x} {many}"] - times[f"{x} {few}"]) / (many - few) for x in self._names}
 
 
 def ours(
@@ -153,7 +150,7 @@ def transfers(mesh: Mesh, name: str, tokens: int, copy_rate: float) -> None:
         ways["direct"] = functools.partial(ours, zero_fill=False, push_tokens=0)
     calls = {
         f"{way}{suffix}": functools.partial(call, held=held, back=bool(suffix))
-        for way, call in ({"lax": plain, "ours": ours} | ways).items()
+        for way, call in ({"ours": ours, "lax": plain} | ways).items()
         for suffix in ("", " and back")
     }
     calls["fp8"] = functools.partial(calls["without zeros"], fp8=True)
@@ -223,12 +220,10 @@ def on_the_whole_gpu(tokens: int) -> dict[str, Any]:
 def main() -> None:
     if tokens := os.environ.get("UNSPLIT_TOKENS"):
         return print(json.dumps(on_the_whole_gpu(int(tokens))))
-    if case := os.environ.get("TRANSFERS_CASE"):
-        return transfers(Mesh(jax.devices(), AXIS), *json.loads(case))
     if "VIRTUAL_GPUS" in os.environ and os.environ.get("CUDA_MODULE_LOADING") != "EAGER":
         sys.exit("Set CUDA_MODULE_LOADING=EAGER, or XLA's ragged all-to-all hangs on virtual GPUs.")
     os.environ["XLA_CLIENT_MEM_FRACTION"] = "0.6"  # The rest is for collective memory.
-    os.environ["VIRTUAL_GPU_GRAPHS"] = "8192"  # Long chains have many kernels.
+    os.environ["VIRTUAL_GPU_GRAPHS"] = "8192"  # The chains have about 50,000 kernels in all.
     parts, mesh = harness.start_parts(__doc__, ["transfers", "layer"]), Mesh(jax.devices(), AXIS)
     if mesh.size < 2:
         sys.exit("This takes several GPUs, which may be virtual.")
@@ -240,10 +235,9 @@ def main() -> None:
         os.environ["NCCL_MAX_NCHANNELS"] = str(min(32, 128 // mesh.size))  # As many as fit.
     whole = json.loads(subprocess.check_output([sys.executable, __file__], env=settings))
     gpus = 1 if shares_a_gpu else mesh.size
-    print(f"{mesh.size} ranks on {gpus} GPU(s)", flush=True)
+    print(f"{mesh.size} ranks on {gpus} GPU(s)")
     for name, count in itertools.product(MODELS, TOKENS) if "transfers" in parts else ():
-        case = json.dumps([name, count, gpus * 2 * COPY_BYTES / whole["copy"]])
-        subprocess.check_call([sys.executable, __file__], env=os.environ | {"TRANSFERS_CASE": case})
+        transfers(mesh, name, count, gpus * 2 * COPY_BYTES / whole["copy"])
     for name, times in layer_times(mesh, total).items() if "layer" in parts else ():
         split, alone, unsplit = times["split"], times["alone"], whole[name]["alone"] / gpus
         print(
