@@ -39,18 +39,20 @@ Team& GetTeam(const Call& call, Run& run, Device& device, Communicators xla) {
 
 void Prepare(const Call& call, ffi::RunId id, int32_t ordinal, Communicators xla) {
   call.site.kernel.Load(call.site.runtime->GetDevice(ordinal));
+  call.site.lockstep.Join(ordinal);
   auto& teams = CurrentRun(id, ordinal, true).teams;
   if (teams.try_emplace(Groups(call).CommunicationId()).second) xla.Request(Groups(call));
 }
 
 void Initialize(const Call& call, ffi::RunId id, int32_t ordinal, Communicators xla,
                 CUstream stream) {
+  const Lockstep::Rank in_step(call.site.lockstep, ordinal);
   Device& device = call.site.runtime->GetDevice(ordinal);
   Device::Scope scope(device);
   Run& run = CurrentRun(id, ordinal, false);
   GetTeam(call, run, device, xla)
       .Initialize(call.site.kernel, call.Addresses(), call.site.CaptureOn(device), run.number,
-                  stream);
+                  stream, in_step);
 }
 
 void PrepareStart(const Call& call, ffi::RunId id, int32_t ordinal, Communicators xla) {

@@ -18,6 +18,7 @@ class CallSite {
 
   const Runtime::Token runtime;
   const KernelCall kernel;
+  Lockstep lockstep;
 
  private:
   std::mutex mutex_;

@@ -303,6 +303,7 @@ ncclResult_t ncclGroupStart() { return kDone; }
 ncclResult_t ncclGroupEnd() { return kDone; }
 ncclResult_t ncclAllGather(const void* from, void* to, size_t, ncclDataType_t, ncclComm_t comm,
                            cudaStream_t) {
+  if (fake_gpu::on_all_gather) fake_gpu::on_all_gather();
   if (comm->world->machine.gathers) {
     const auto words = comm->world->sizes(comm->rank, *static_cast<const uint64_t*>(from));
     std::ranges::copy(words, static_cast<uint64_t*>(to));

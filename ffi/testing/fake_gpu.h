@@ -31,6 +31,7 @@ inline thread_local std::vector<std::tuple<const void*, size_t, ncclDataType_t>>
 inline thread_local std::vector<std::tuple<void*, void*, size_t>> copies;  // To, from and bytes.
 // If set, it gets the parameters of this thread's collective kernels.
 inline thread_local std::function<void(void**)> on_launch;
+inline thread_local std::function<void()> on_all_gather;
 inline thread_local ncclDevCommRequirements required;
 inline thread_local int writes_to_peers, buffers_for_nccl;
 

@@ -312,6 +312,19 @@ def test_a_kernel_with_gin_runs_within_a_host(case):
     case(world())
 
 
+def new_calls_behind_new_kernels():
+    mesh = world()
+    for count in range(1, 21):
+        x = whole_numbers(count, (mesh.size, mesh.size, count), np.int16, 999)
+        run = per_rank(mesh, lambda x, count=count: gin_cases.trade(x + count))
+        assert_shards(run(x), x.swapaxes(0, 1) + count)
+
+
+@pytest.mark.several_gpus
+def test_ranks_of_one_process_meet_while_xla_loads_their_kernels(run_alone):
+    run_alone(new_calls_behind_new_kernels, JAX_EXT_TIMEOUT_S="20")
+
+
 @pytest.mark.parametrize("case", gin_cases.CASES[:2], ids=lambda case: case.__name__)
 def test_a_kernel_with_gin_runs_alone(default_device, case):
     case(jax.sharding.Mesh([default_device], "x"))

@@ -43,10 +43,10 @@ bool StagedRoute::IsConnected() const {
 }
 
 void StagedRoute::Initialize(const KernelCall& call, Buffers buffers, const Capture& capture,
-                             uint64_t run, CUstream stream) try {
+                             uint64_t run, CUstream stream, const Lockstep::Rank& in_step) try {
   if (failure_) std::rethrow_exception(failure_);
   if (std::exchange(run_, run) != run) compared_.clear();
-  stream_ = stream;
+  stream_ = stream, in_step_ = &in_step;
   launcher_.Remember(call);
   if (exchange_) exchange_->Initialize(call, stream);
   if (!agreed_.contains(call.collective->fingerprint) ||
@@ -118,7 +118,7 @@ void StagedRoute::SetUp(const KernelCall& call) {
 }
 
 std::vector<uint64_t> StagedRoute::Gather(const KernelCall& call, uint64_t word) {
-  return exchange_ ? exchange_->Gather(call, word, stream_) : std::vector{word};
+  return exchange_ ? exchange_->Gather(call, word, stream_, *in_step_) : std::vector{word};
 }
 
 bool StagedRoute::Meet(const KernelCall& call, uint64_t word, bool has_problem) {
@@ -156,7 +156,9 @@ std::vector<SharedLayout> StagedRoute::ShareFromHeap(const KernelCall& call, voi
     }
     heap_windows_.emplace(segment->id, first_connection_->Register(*segment, segment->size));
   } else if (exchange_ && !compared_.contains(place)) {  // The host need not wait for this.
-    exchange_->Watch(call, stream_, [&] { exchange_->Compare(call, place << 1, stream_); });
+    in_step_->Together([&] {
+      exchange_->Watch(call, stream_, [&] { exchange_->Compare(call, place << 1, stream_); });
+    });
   }
   compared_.insert(place);
   return Pages(heap_windows_.at(segment->id), offset, buffer);

@@ -23,7 +23,7 @@ class StagedRoute {
 
   // As DeviceRoute's.
   void Initialize(const KernelCall& call, Buffers buffers, const Capture& capture, uint64_t run,
-                  CUstream stream);
+                  CUstream stream, const Lockstep::Rank& in_step);
   void Launch(const KernelCall& call, Buffers buffers, Capture* capture,
               Connection::Channel channel, CUstream stream);
   void ForgetSegment(uint64_t tag);
@@ -64,6 +64,7 @@ class StagedRoute {
   uint64_t run_ = 0;
   std::set<uint64_t> compared_;  // Places in the heap.
   CUstream stream_ = nullptr;
+  const Lockstep::Rank* in_step_ = nullptr;  // Valid within Initialize.
 };
 
 }  // namespace jax_ext

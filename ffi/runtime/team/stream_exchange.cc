@@ -63,10 +63,10 @@ void StreamExchange::Compare(const KernelCall& call, uint64_t word, CUstream str
   compare_calls_.Launch({}, parameters, stream);
 }
 
-std::vector<uint64_t> StreamExchange::Gather(const KernelCall& call, uint64_t word,
-                                             CUstream stream) {
+std::vector<uint64_t> StreamExchange::Gather(const KernelCall& call, uint64_t word, CUstream stream,
+                                             const Lockstep::Rank& in_step) {
   ++counters.rendezvous;
-  Watch(call, stream, [&] { Enqueue(word, stream); });
+  in_step.Together([&] { Watch(call, stream, [&] { Enqueue(word, stream); }); });
   cuda::Synchronize(stream);
   std::vector<uint64_t> words(size_);
   CopyOrZero(&device_, words.data(), words_.data(), size_ * sizeof word);

@@ -4,6 +4,7 @@
 
 #include "ffi/runtime/cuda/kernel_call.h"
 #include "ffi/runtime/nccl/api.h"
+#include "ffi/runtime/team/lockstep.h"
 #include "ffi/runtime/team/watchdog.h"
 
 namespace jax_ext {
@@ -25,8 +26,9 @@ class StreamExchange {
   // Inside Watch. Ends the context, when the stream gets there, if the ranks' words differ.
   void Compare(const KernelCall& call, uint64_t word, CUstream stream);
 
-  // Waits for the stream.
-  std::vector<uint64_t> Gather(const KernelCall& call, uint64_t word, CUstream stream);
+  // In Initialize. Waits for the stream.
+  std::vector<uint64_t> Gather(const KernelCall& call, uint64_t word, CUstream stream,
+                               const Lockstep::Rank& in_step);
 
  private:
   void Enqueue(uint64_t word, CUstream stream);

@@ -91,7 +91,7 @@ void Team::CheckCanStage(const KernelCall& call) const {
 }
 
 void Team::Initialize(const KernelCall& call, Buffers buffers, Capture& capture, uint64_t run,
-                      CUstream stream) {
+                      CUstream stream, const Lockstep::Rank& in_step) {
   std::lock_guard lock(mutex_);
   stream_ = stream;
   if (!call.collective->is_wide) TakesDeviceRoute(stream);
@@ -101,7 +101,7 @@ void Team::Initialize(const KernelCall& call, Buffers buffers, Capture& capture,
   if (route == kStaged) {
     CheckCanStage(call);
     if (!staged_route_) staged_route_.emplace(device_, group_, heap_index_);
-    return staged_route_->Initialize(call, buffers, capture, run, stream);
+    return staged_route_->Initialize(call, buffers, capture, run, stream, in_step);
   }
   if (route != kHost) {
     device_route_->Initialize(call, buffers, capture, run, stream);
