@@ -38,21 +38,24 @@ Team& GetTeam(const Call& call, Run& run, Device& device, Communicators xla) {
 }
 
 void Prepare(const Call& call, ffi::RunId id, int32_t ordinal, Communicators xla) {
-  call.site.kernel.Load(call.site.runtime->GetDevice(ordinal));
-  call.site.lockstep.Join(ordinal);
+  call.site.Prepare(call.site.runtime->GetDevice(ordinal));
   auto& teams = CurrentRun(id, ordinal, true).teams;
-  if (teams.try_emplace(Groups(call).CommunicationId()).second) xla.Request(Groups(call));
+  auto request = [&](ReplicaGroups groups) {
+    if (teams.try_emplace(groups.CommunicationId()).second) xla.Request(groups);
+  };
+  request(Groups(call));
+  // Only so that XLA waits until all of the process's ranks have joined the call's Lockstep.
+  const auto& collective = *call.site.kernel.collective;
+  if (!collective.processes.empty()) request({collective.processes, collective.process_size});
 }
 
 void Initialize(const Call& call, ffi::RunId id, int32_t ordinal, Communicators xla,
                 CUstream stream) {
-  const Lockstep::Rank in_step(call.site.lockstep, ordinal);
   Device& device = call.site.runtime->GetDevice(ordinal);
   Device::Scope scope(device);
   Run& run = CurrentRun(id, ordinal, false);
-  GetTeam(call, run, device, xla)
-      .Initialize(call.site.kernel, call.Addresses(), call.site.CaptureOn(device), run.number,
-                  stream, in_step);
+  call.site.Initialize(GetTeam(call, run, device, xla), device, call.Addresses(), run.number,
+                       stream);
 }
 
 void PrepareStart(const Call& call, ffi::RunId id, int32_t ordinal, Communicators xla) {

@@ -10,6 +10,17 @@ class CallSite {
   CallSite(Runtime::Token runtime, const Attributes& attributes)
       : runtime(std::move(runtime)), kernel(attributes) {}
 
+  // XLA's first two stages of a collective.
+  void Prepare(Device& device) {
+    lockstep_.Join(device.ordinal());
+    kernel.Load(device);
+  }
+  void Initialize(Team& team, Device& device, Buffers buffers, uint64_t run, CUstream stream) {
+    const Lockstep::Rank in_step(lockstep_, device.ordinal());
+    team.Initialize(kernel, buffers, CaptureOn(device), run, stream, in_step);
+    if (kernel.collective->is_wide) in_step.Finish();
+  }
+
   // A program's devices share its call sites.
   Capture& CaptureOn(const Device& device) {
     std::lock_guard lock(mutex_);
@@ -18,9 +29,9 @@ class CallSite {
 
   const Runtime::Token runtime;
   const KernelCall kernel;
-  Lockstep lockstep;
 
  private:
+  Lockstep lockstep_;
   std::mutex mutex_;
   std::map<const Device*, Capture> captures_;
 };

@@ -26,7 +26,7 @@ void Program::Initialize(CUstream stream) {
   Team& team = runtime_->GetTeam(device_, comm_);
   for (const auto& [site, buffers, _] : steps_) {
     if (!site->kernel.collective) continue;
-    team.Initialize(site->kernel, buffers, site->CaptureOn(device_), run, stream);
+    site->Initialize(team, device_, buffers, run, stream);
   }
 }
 

@@ -130,7 +130,7 @@ TEST(Lifetime, XlaReplacesItsCommunicator) {
     Device::Scope scope(device);
     auto initialize = [&](ncclComm_t live) -> Team& {
       Team& team = site.runtime->GetTeam(device, live);
-      team.Initialize(site.kernel, {}, site.CaptureOn(device), Team::NewRun(), nullptr);
+      site.Initialize(team, device, {}, Team::NewRun(), nullptr);
       return team;
     };
     fake_gpu::is_capturing = true;

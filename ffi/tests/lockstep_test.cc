@@ -43,17 +43,13 @@ TEST(Lockstep, NoRankLoadsWhileAnotherLaunchesAnExchange) {
       ++launches, ++process.launches;
     };
     for (int run = 1; run <= 2; ++run) {
-      site.lockstep.Join(gpu);
+      site.Prepare(device);
       ++process.loading;
       process.xla.arrive_and_wait();
       std::this_thread::sleep_for(gpu * 30ms);
       --process.loading;
-      {
-        const Lockstep::Rank in_step(site.lockstep, gpu);
-        site.runtime->GetTeam(device, rails[gpu][host])
-            .Initialize(site.kernel, buffers, site.CaptureOn(device), Team::NewRun(), nullptr,
-                        in_step);
-      }
+      Team& team = site.runtime->GetTeam(device, rails[gpu][host]);
+      site.Initialize(team, device, buffers, Team::NewRun(), nullptr);
       EXPECT_EQ(launches, 1 + run);
       EXPECT_EQ(process.launches, kGpus * launches) << "XLA would now load the next kernel";
       process.xla.arrive_and_wait();
@@ -88,10 +84,25 @@ TEST(Lockstep, RanksMayJoinLateAndGroupsMayLaunchUnequallyOften) {
           in_step.Together([&] { ++launched; });
           rails[gpu].arrive_and_wait();
         }
+        in_step.Finish();
       }
     });
     EXPECT_EQ(launched, wanted);
   }
+}
+
+TEST(Lockstep, ARankWithNothingToLaunchWaitsOnlyInTheFirstRun) {
+  Lockstep call;
+  call.Join(0), call.Join(1);
+  std::atomic<bool> launched = false;
+  OnRanks(2, [&](int gpu) {
+    const Lockstep::Rank in_step(call, gpu);
+    if (gpu) in_step.Together([&] { std::this_thread::sleep_for(30ms), launched = true; });
+    in_step.Finish();
+    EXPECT_TRUE(launched);
+  });
+  call.Join(0), call.Join(1);
+  Lockstep::Rank(call, 0).Finish();
 }
 
 TEST(Lockstep, ARankThatFailsAndRunsAgainHoldsNobody) {
@@ -108,7 +119,7 @@ TEST(Lockstep, ARankThatFailsAndRunsAgainHoldsNobody) {
 }
 
 TEST(Lockstep, AMissingRankIsNamed) {
-  Lockstep call;
+  Lockstep call(0s);
   call.Join(0), call.Join(5);
   setenv("JAX_EXT_TIMEOUT_S", "0.05", 1);
   EXPECT_TRUE(FailsWith("GPU 5 of this process did not arrive within 0.05 s",

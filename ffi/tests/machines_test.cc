@@ -39,8 +39,7 @@ TEST(Machines, ASegmentIsFreedOnOneRankWithinARun) {
     auto in_new_segment = [&] { return InNewSegment(*site.runtime, messages, rank); };
     auto initialize = [&](const Heap::Block& block, uint64_t run) {
       void* buffers[] = {block.address(0)};
-      site.runtime->GetTeam(device, comm)
-          .Initialize(site.kernel, buffers, site.CaptureOn(device), run, nullptr);
+      site.Initialize(site.runtime->GetTeam(device, comm), device, buffers, run, nullptr);
     };
     auto old = in_new_segment(), first = in_new_segment(), second = in_new_segment();
     initialize(*old, Team::NewRun());

@@ -5,7 +5,7 @@ import functools
 import math
 import os
 from collections.abc import Iterable
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 import jax
 import numpy as np
@@ -57,6 +57,19 @@ def _hosts(groups: np.ndarray, mesh: Mesh | AbstractMesh) -> np.ndarray:
     if not isinstance(mesh, Mesh):
         return np.zeros_like(groups)
     return np.array([host_of(device) for device in mesh.devices.flat])[groups]
+
+
+def processes_of(groups: np.ndarray, mesh: Mesh | AbstractMesh) -> np.ndarray | None:
+    """Groups that split no process's devices, or None if `groups` split none."""
+    owners = np.zeros(mesh.size, np.int64)
+    if isinstance(mesh, Mesh):
+        owners[:] = [process_of(device) for device in mesh.devices.flat]
+    _, counts = np.unique(owners, return_counts=True)
+    if sum(len(set(row)) for row in owners[groups].tolist()) == len(counts):
+        return None
+    if np.ptp(counts):  # Groups have one size.
+        return np.arange(mesh.size).reshape(1, -1)
+    return np.argsort(owners, stable=True).reshape(len(counts), -1)
 
 
 def why_no_device_api() -> str | None:
@@ -116,6 +129,10 @@ def host_count(devices: Iterable[object] | None = None) -> int:
 def host_of(device: object) -> int:
     # JAX gives the GPUs of one host, or of one NVLink domain, the same partition index.
     return getattr(device, "partition_index", 0)
+
+
+def process_of(device: Any) -> int:
+    return int(device.process_index)
 
 
 def dotted(code: int) -> str:

@@ -88,7 +88,9 @@ def attributes(plan: Plan, operand_count: int, binary: Binary | None = None) -> 
     }
 
 
-def _team_attributes(plan: Plan, binary: Binary, groups: np.ndarray) -> dict[str, Any]:
+def _team_attributes(
+    plan: Plan, binary: Binary, groups: np.ndarray, mesh: Mesh | AbstractMesh
+) -> dict[str, Any]:
     has_device_comm = any(
         isinstance(argument, Team) and parameter.size > _native.TEAM_HEADER_BYTES
         for argument, parameter in zip(plan.arguments, binary.parameters, strict=True)
@@ -104,6 +106,9 @@ def _team_attributes(plan: Plan, binary: Binary, groups: np.ndarray) -> dict[str
     }
     words = {"wide": plan.is_wide, "only_host": plan.only_host, "receive_bytes": plan.receive_bytes}
     stored |= {name: np.int64(word) for name, word in words.items() if word}
+    may_stage = plan.is_wide and not plan.only_host
+    if may_stage and (processes := topology.processes_of(groups, mesh)) is not None:
+        stored |= {"processes": processes.ravel(), "process_size": np.int64(processes.shape[1])}
     lists = {
         "host_call": plan.host_call,
         "switch_call": plan.switch_call,
@@ -130,7 +135,7 @@ def lower(ctx: mlir.LoweringRuleContext, operands: Sequence[Any], plan: Plan) ->
 
     def describe(binary: Binary) -> dict[str, Any]:
         own = attributes(plan, len(operands), binary)
-        return own if groups is None else own | _team_attributes(plan, binary, groups)
+        return own if groups is None else own | _team_attributes(plan, binary, groups, mesh)
 
     stored = pending.once_built(ctx, plan.code, build_settings(plan), describe)
     scratch = [result_type(ctx.avals_in, space.shape, space.dtype) for space in plan.scratch]

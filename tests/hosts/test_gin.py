@@ -14,6 +14,7 @@ from hosts import gin_cases
 from hosts.test_stages import two_by_two  # noqa: F401
 from jax_ext import Gin, Team
 from jax_ext._compiler import Source, gin_headers, nvcc, nvidia
+from jax_ext._dispatch import topology
 
 EVERY_CALL = """
 #include <jax_ext/gin.cuh>
@@ -53,6 +54,29 @@ def test_a_program_stores_what_its_kernel_needs(two_by_two):  # noqa: F811
     assert "gin = dense<[1, 1, 1, 1, 0, 0]>" in text and "wide = 1" in text
     assert "staged = dense<[0, 32, 1, 0, 1, 32, 0, 1]>" in text
     assert "memory_spaces" not in text  # XLA need not copy them too.
+
+
+@pytest.mark.parametrize(
+    ("owners", "groups", "stored"),
+    [
+        ([0, 0, 0, 0], [[0, 1, 2, 3]], None),
+        ([0, 1, 2, 3], [[0, 2], [1, 3]], None),
+        ([0, 0, 1, 1], [[1, 0], [2, 3]], None),
+        ([0, 0, 0, 0], [[0, 1], [2, 3]], ([0, 1, 2, 3], 4)),
+        ([1, 0, 0, 1], [[0, 1], [2, 3]], ([1, 2, 0, 3], 2)),
+        ([0, 0, 0, 1], [[0, 2], [1, 3]], ([0, 1, 2, 3], 4)),
+    ],
+)
+def test_a_call_links_the_gpus_of_each_process(monkeypatch, owners, groups, stored):
+    @jax_ext.kernel(gin_cases.SOURCE)
+    def misuse(x):
+        team = Team("x", axis_index_groups=groups, gin=Gin())
+        return jax_ext.Launch(args=[team, x, 0, 0], outputs=x, grid=1, block=32)
+
+    monkeypatch.setattr(topology, "process_of", lambda device: owners[device.id])
+    text = str(module_of(misuse, array(8, dtype=np.int32)))
+    found = re.findall(r"process_size = (\d+).*?processes = dense<(.*?)>", text)
+    assert found == ([(str(stored[1]), str(stored[0]))] if stored else [])
 
 
 def test_a_stored_call_is_small():

@@ -1,6 +1,7 @@
 """Across simulated hosts, whose ranks are processes that take turns on the GPU."""
 
 import functools
+import itertools
 import os
 import re
 import subprocess
@@ -313,11 +314,13 @@ def test_a_kernel_with_gin_runs_within_a_host(case):
 
 
 def new_calls_behind_new_kernels():
-    mesh = world()
-    for count in range(1, 21):
-        x = whole_numbers(count, (mesh.size, mesh.size, count), np.int16, 999)
-        run = per_rank(mesh, lambda x, count=count: gin_cases.trade(x + count))
-        assert_shards(run(x), x.swapaxes(0, 1) + count)
+    """In one group, and in pairs that share no collective."""
+    for size, count in itertools.product({2, jax.device_count()}, range(1, 9)):
+        mesh = jax.sharding.Mesh(np.reshape(jax.devices(), (-1, size)), ("y", "x"))
+        x = whole_numbers(count, (mesh.size, size, count), np.int16, 999)
+        run = per_rank(mesh, lambda x, n=count: gin_cases.trade(x + n), jax.P(("y", "x")))
+        traded = x.reshape(-1, size, size, count).swapaxes(1, 2).reshape(x.shape)
+        assert_shards(run(x), traded + count)
 
 
 @pytest.mark.several_gpus

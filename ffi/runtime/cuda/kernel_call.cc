@@ -81,8 +81,14 @@ KernelCall::KernelCall(const Attributes& attributes) {
     collective->uses_multimem = attributes.Integer("multimem");
     collective->uses_peer_atomics = attributes.Integer("peer_atomics");
   }
-  if (int64_t size = collective->group_size; size < 1 || collective->groups.size() % size != 0) {
-    Fail("the stored groups are not of size ", size);
+  auto check_rows = [](const char* name, size_t count, int64_t size) {
+    if (size < 1 || count % size != 0) Fail("the stored ", name, " are not of size ", size);
+  };
+  check_rows("groups", collective->groups.size(), collective->group_size);
+  if (attributes.Has("processes")) {
+    collective->processes = list("processes");
+    collective->process_size = attributes.Integer("process_size");
+    check_rows("processes", collective->processes.size(), collective->process_size);
   }
   collective->is_wide = attributes.Has("wide");
   collective->only_host = attributes.Has("only_host");

@@ -55,6 +55,8 @@ class KernelCall {
     GinNeeds gin{};
     size_t receive_bytes = 0;  // Of each of its two receive buffers.
     std::vector<Staged> staged{};
+    std::vector<int64_t> processes{};  // As `groups`, but no process's devices are split.
+    int64_t process_size = 0;
     bool can_stage = true;  // Format 1 did not store its buffers' sizes.
   };
 

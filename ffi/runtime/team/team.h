@@ -20,7 +20,7 @@ class Team {
   // Collective. Every run of a program initializes all its calls, in one order on all ranks,
   // before it launches any. That includes the calls that a graph replays.
   void Initialize(const KernelCall& call, Buffers buffers, Capture& capture, uint64_t run,
-                  CUstream stream, const Lockstep::Rank& in_step = {});
+                  CUstream stream, const Lockstep::Rank& in_step);
 
   // Waits for no other rank. `stream` may be capturing, on this rank alone. If it is not the one
   // that Initialize had, it must already wait for that one's work.
