@@ -64,6 +64,8 @@ def processes_of(groups: np.ndarray, mesh: Mesh | AbstractMesh) -> np.ndarray | 
     owners = np.zeros(mesh.size, np.int64)
     if isinstance(mesh, Mesh):
         owners[:] = [process_of(device) for device in mesh.devices.flat]
+    elif jax.device_count() == jax.process_count() > 1:
+        return None
     _, counts = np.unique(owners, return_counts=True)
     if sum(len(set(row)) for row in owners[groups].tolist()) == len(counts):
         return None

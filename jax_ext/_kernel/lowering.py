@@ -106,7 +106,7 @@ def _team_attributes(
     }
     words = {"wide": plan.is_wide, "only_host": plan.only_host, "receive_bytes": plan.receive_bytes}
     stored |= {name: np.int64(word) for name, word in words.items() if word}
-    may_stage = plan.is_wide and not plan.only_host
+    may_stage = plan.is_wide and not plan.only_host and groups.shape[1] > 1
     if may_stage and (processes := topology.processes_of(groups, mesh)) is not None:
         stored |= {"processes": processes.ravel(), "process_size": np.int64(processes.shape[1])}
     lists = {

@@ -3,6 +3,7 @@
 import functools
 import re
 
+import jax
 import numpy as np
 import pytest
 from ops.overlap.test_overlap import array, module_of
@@ -60,6 +61,7 @@ def test_a_program_stores_what_its_kernel_needs(two_by_two):  # noqa: F811
     ("owners", "groups", "stored"),
     [
         ([0, 0, 0, 0], [[0, 1, 2, 3]], None),
+        ([0, 0, 0, 0], [[0], [1], [2], [3]], None),
         ([0, 1, 2, 3], [[0, 2], [1, 3]], None),
         ([0, 0, 1, 1], [[1, 0], [2, 3]], None),
         ([0, 0, 0, 0], [[0, 1], [2, 3]], ([0, 1, 2, 3], 4)),
@@ -77,6 +79,16 @@ def test_a_call_links_the_gpus_of_each_process(monkeypatch, owners, groups, stor
     text = str(module_of(misuse, array(8, dtype=np.int32)))
     found = re.findall(r"process_size = (\d+).*?processes = dense<(.*?)>", text)
     assert found == ([(str(stored[1]), str(stored[0]))] if stored else [])
+
+
+@pytest.mark.parametrize(("processes", "stored"), [(1, [[0, 1, 2, 3]]), (4, None)])
+def test_an_abstract_mesh_is_linked_whole_unless_gpus_have_a_process_each(
+    monkeypatch, processes, stored
+):
+    monkeypatch.setattr(jax, "device_count", lambda: 4)
+    monkeypatch.setattr(jax, "process_count", lambda: processes)
+    got = topology.processes_of(np.array([[0, 2], [1, 3]]), jax.sharding.AbstractMesh((4,), ("x",)))
+    np.testing.assert_equal(got, stored)
 
 
 def test_a_stored_call_is_small():

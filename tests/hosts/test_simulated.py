@@ -316,7 +316,8 @@ def test_a_kernel_with_gin_runs_within_a_host(case):
 def new_calls_behind_new_kernels():
     """In one group, and in pairs that share no collective."""
     for size, count in itertools.product({2, jax.device_count()}, range(1, 9)):
-        mesh = jax.sharding.Mesh(np.reshape(jax.devices(), (-1, size)), ("y", "x"))
+        devices = jax.devices()[: jax.device_count() // size * size]
+        mesh = jax.sharding.Mesh(np.reshape(devices, (-1, size)), ("y", "x"))
         x = whole_numbers(count, (mesh.size, size, count), np.int16, 999)
         run = per_rank(mesh, lambda x, n=count: gin_cases.trade(x + n), jax.P(("y", "x")))
         traded = x.reshape(-1, size, size, count).swapaxes(1, 2).reshape(x.shape)
