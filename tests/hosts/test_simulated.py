@@ -216,8 +216,7 @@ def a_host_is_killed():
 @pytest.mark.parametrize("by_user", ["", "1"], ids=["psum", "kernel"])
 def test_a_killed_host_is_an_error_on_the_others(run_ranks, by_user):
     logs = run_ranks(a_host_is_killed, 2, hosts=[0, 1], environment={"BY_USER": by_user})
-    # The timeout, up to 3 s more for the watchdog, and the driver's reset of a GPU that others use.
-    assert 2 <= int(re.search(r"It took (\d+) s", logs[0])[1]) <= 10
+    assert re.search("It took [2-5] s", logs[0])
 
 
 def hosts_disagree():
