@@ -6,30 +6,19 @@
 #include "../fp8/patch.cuh"
 #endif
 
-constexpr int kItems = 8;
-
 // What a thread stores at a time: a packet, or 8 quantised values.
 struct alignas(QUANTIZES ? 8 : 16) Unit {
   uint32_t words[QUANTIZES ? 2 : 4];
 };
 constexpr unsigned kUnits = QUANTIZES ? COLUMNS / 8 : COLUMNS * sizeof(T) / 16;  // Of a row.
 constexpr unsigned kScales = QUANTIZES ? COLUMNS / 128 : 1;
+using Sent = Run<kUnits>;
 
 // `place(token, rank)` is the token's row there, if below `rows`.
-template <unsigned kAcross, typename Value>
-__device__ __forceinline__ void to_each_rank(unsigned index, Value value, auto place, unsigned rows,
-                                             auto array_on) {
-#pragma unroll
-  for (int rank = 0; rank < RANKS; ++rank) {
-    const unsigned row = place(index / kAcross, rank);
-    if (row < rows) array_on(rank)[size_t{row} * kAcross + index % kAcross] = value;
-  }
-}
-
 __device__ __forceinline__ void spread(const T* x, Share share, auto place, unsigned rows,
                                        auto values_on, auto scales_on) {
-  share.for_each<kItems>([&](unsigned first) {
-    auto exists = [&](int item) { return first + 32 * item < share.end; };
+  constexpr int kItems = Sent::kItems;
+  share.for_each<Sent>([&](Sent run) {
     Unit units[kItems];
 #if QUANTIZES
     using namespace jax_ext::gemm;
@@ -37,16 +26,21 @@ __device__ __forceinline__ void spread(const T* x, Share share, auto place, unsi
     Packed<T> loaded[kItems] = {};
 #pragma unroll
     for (int item = 0; item < kItems; ++item) {
-      if (exists(item)) loaded[item] = load_packed<true>(x + size_t{first + 32 * item} * 8);
+      if (run.has(item)) loaded[item] = load_packed<true>(x + size_t{run.index(item)} * 8);
     }
-    Eight<float> largest;
+    Eight<float> largest{};
 #pragma unroll
     for (int item = 0; item < kItems; ++item) {
       largest[item] = largest_of(widened(loaded[item].unpacked()));
     }
     const float scale = scale_for<POWER_OF_TWO ? 23 : 0>(along_rows(largest, larger).own);
-    if (const int item = threadIdx.x % 16 / 2; exists(item) && threadIdx.x % 2 == 0) {
-      to_each_rank<kScales>((first + 32 * item) / 16, scale, place, rows, scales_on);
+    if (const int item = threadIdx.x % 16 / 2;
+        item < kItems && run.has(item) && threadIdx.x % 2 == 0) {
+#pragma unroll
+      for (int rank = 0; rank < RANKS; ++rank) {
+        const unsigned row = place(run.row(item), rank);
+        if (row < rows) scales_on(rank)[size_t{row} * kScales + run.column(item) / 16] = scale;
+      }
     }
     const PerRow<float> inverses{scalars::quick_inverse(scale)};
 #pragma unroll
@@ -58,14 +52,20 @@ __device__ __forceinline__ void spread(const T* x, Share share, auto place, unsi
 #pragma unroll
     for (int item = 0; item < kItems; ++item) {
       const Packet packet =
-          load_if(exists(item), reinterpret_cast<const Packet*>(x) + first + 32 * item);
+          load_if(run.has(item), reinterpret_cast<const Packet*>(x) + run.index(item));
       memcpy(&units[item], &packet, sizeof packet);
     }
 #endif
 #pragma unroll
-    for (int item = 0; item < kItems; ++item) {
-      if (!exists(item)) break;
-      to_each_rank<kUnits>(first + 32 * item, units[item], place, rows, values_on);
+    for (int rank = 0; rank < RANKS; ++rank) {
+      unsigned places[kItems];
+      run.look_up(places, [&](unsigned token) { return place(token, rank); }, rows);
+      Unit* const values = values_on(rank);
+#pragma unroll
+      for (int item = 0; item < kItems; ++item) {
+        if (places[item] < rows)
+          values[size_t{places[item]} * kUnits + run.column(item)] = units[item];
+      }
     }
   });
 }

@@ -21,7 +21,7 @@ from jax_ext._ops.expert_parallel.routes import Routes, Transfer
 from jax_ext._ops.fp8.formats import BLOCK, E4M3
 
 _FOLDER = KERNELS / "expert_parallel"
-_MOST_RECEIVED_BYTES, _MOST_PUSHED_CHOICES = 32 << 20, 32
+_MOST_RECEIVED_BYTES, _MOST_CHOICES, _MOST_BLOCK_TOKENS = 32 << 20, 32, 2048
 
 
 def why_unsupported(x: Any, by_token: Any, *_: Any, **__: object) -> str | None:
@@ -30,19 +30,30 @@ def why_unsupported(x: Any, by_token: Any, *_: Any, **__: object) -> str | None:
     return None
 
 
-def pushes(tokens: int, x: Any, peers: Peers, how: Transfer) -> bool:
-    """Whether it goes in one trip, through the team's receive buffers."""
+def takes_one_launch(tokens: int, peers: Peers, how: Transfer) -> bool:
+    """Whether a dispatch's kernel finds the routes itself."""
     return (
         how.capacity is None
-        and tokens <= min(peers.tuning.push_tokens, THREADS * _blocks(peers, how))
-        and how.choices <= _MOST_PUSHED_CHOICES
-        and _received_bytes(peers.team.size * tokens, x, how) <= _MOST_RECEIVED_BYTES
+        and tokens <= _MOST_BLOCK_TOKENS * _blocks(peers, how)
+        and how.choices <= _MOST_CHOICES
+        and _received_bytes(peers.team.size * tokens, how) <= _MOST_RECEIVED_BYTES
     )
 
 
-def _received_bytes(rows: int, x: Any, how: Transfer) -> int:
+def _pushes(tokens: int, x: Any, peers: Peers, how: Transfer) -> bool:
+    """Whether the rows go in one trip, through the team's receive buffers."""
+    return (
+        takes_one_launch(tokens, peers, how)
+        and tokens <= peers.tuning.push_tokens
+        and _received_bytes(peers.team.size * tokens, how, x) <= _MOST_RECEIVED_BYTES
+    )
+
+
+def _received_bytes(rows: int, how: Transfer, pushed: Any = None) -> int:
     """A dispatch and its combine share their buffers, and so do calls of similar sizes."""
-    row_bytes = ceil_div(x.shape[1], BLOCK) * BLOCK * x.dtype.itemsize + 8 * how.choices
+    row_bytes = 8 * how.choices
+    if pushed is not None:
+        row_bytes += ceil_div(pushed.shape[1], BLOCK) * BLOCK * pushed.dtype.itemsize
     return max(1 << 20, 1 << (rows * row_bytes - 1).bit_length())
 
 
@@ -59,16 +70,18 @@ def _trimmed(payload: Results, x: jax.Array) -> Results:
 
 
 def send(x: jax.Array, *routes: jax.Array, peers: Peers, how: Transfer) -> Results:
-    return _trimmed(_direct_dispatch(_in_units(x, how), *routes, peers=peers, how=how), x)
+    return _trimmed(_direct_send(_in_units(x, how), *routes, peers=peers, how=how), x)
 
 
-def push(x: jax.Array, *choices: jax.Array, peers: Peers, how: Transfer) -> tuple[Results, Routes]:
-    payload, routes = _push_dispatch(_in_units(x, how), *choices, peers=peers, how=how)
+def dispatch(
+    x: jax.Array, *choices: jax.Array, peers: Peers, how: Transfer
+) -> tuple[Results, Routes]:
+    payload, routes = _dispatch(_in_units(x, how), *choices, peers=peers, how=how)
     return _trimmed(payload, x), Routes._make([*routes, jnp.zeros_like(x, bool, ())])
 
 
 def fetch(y: jax.Array, places: jax.Array, sources: jax.Array, **static: Any) -> Results:
-    if pushes(len(places), y, **static):
+    if _pushes(len(places), y, **static):
         return _trimmed([_push_combine(with_aligned_rows(y), places, sources, **static)], y)
     return _trimmed([_direct_combine(with_aligned_rows(y), places, **static)], y)
 
@@ -95,7 +108,7 @@ def _launch(
     else:
         blocks = min(blocks, ceil_div(tokens * x.nbytes // x.shape[0], THREADS * PACKET_BYTES))
     return Builtin(
-        method="pushed in one trip" if receive_bytes else "direct",
+        method="pushed in one trip" if constants.get("PUSHES") else "direct",
         args=[peers.team, *args],
         outputs=outputs,
         grid=blocks,
@@ -116,8 +129,8 @@ def _of_dispatch(how: Transfer) -> dict[str, Any]:
     }
 
 
-@kernel(_FOLDER / "direct_dispatch.cu", name="jax_ext_dispatch")
-def _direct_dispatch(
+@kernel(_FOLDER / "direct_send.cu", name="jax_ext_dispatch")
+def _direct_send(
     x: Buffer, places: Buffer, sources: Buffer, *, peers: Peers, how: Transfer
 ) -> Launch:
     tokens, payload = x.shape[0], _payload(x, sources.size, how)
@@ -125,20 +138,21 @@ def _direct_dispatch(
     return _launch(x, tokens, args, payload, peers, how, **_of_dispatch(how))
 
 
-@kernel(_FOLDER / "push_dispatch.cu", name="jax_ext_dispatch")
-def _push_dispatch(
-    x: Buffer, ids: Buffer, weights: Buffer, *, peers: Peers, how: Transfer
-) -> Launch:
+@kernel(_FOLDER / "dispatch.cu", name="jax_ext_dispatch")
+def _dispatch(x: Buffer, ids: Buffer, weights: Buffer, *, peers: Peers, how: Transfer) -> Launch:
     (tokens, k), ranks = ids.shape, peers.team.size
-    payload, size = _payload(x, ranks * tokens, how), _received_bytes(ranks * tokens, x, how)
+    payload, pushes = _payload(x, ranks * tokens, how), _pushes(tokens, x, peers, how)
+    size = _received_bytes(ranks * tokens, how, x if pushes else None)
     routes = [
         Buffer((ranks * tokens, k), np.int32),
         Buffer((ranks * tokens, k), np.float32),
         Buffer(ranks * tokens, np.int32),
         Buffer((tokens, ranks), np.int32),
     ]
-    args = [x, (ids, weights, *[*payload, None][:2], *routes), tokens, how.held, size]
-    return _launch(x, tokens, args, (payload, routes), peers, how, size, K=k, **_of_dispatch(how))
+    args = [x, (ids, weights, *routes), tokens, how.held, size]
+    args += payload if pushes else map(Shared, payload)
+    constants = _of_dispatch(how) | {"K": k, "PUSHES": pushes}
+    return _launch(x, tokens, args, (payload, routes), peers, how, size, **constants)
 
 
 @kernel(_FOLDER / "direct_combine.cu", name="jax_ext_combine")
@@ -153,7 +167,7 @@ def _direct_combine(y: Buffer, places: Buffer, *, peers: Peers, how: Transfer) -
 def _push_combine(
     y: Buffer, places: Buffer, sources: Buffer, *, peers: Peers, how: Transfer
 ) -> Launch:
-    tokens, size = places.shape[0], _received_bytes(y.shape[0], y, how)
+    tokens, size = places.shape[0], _received_bytes(y.shape[0], how, y)
     sums = Buffer((tokens, y.shape[1]), y.dtype)
     args = [y, places, sources, tokens, size, sums]
-    return _launch(y, tokens, args, sums, peers, how, size, OPERATION=0)
+    return _launch(y, tokens, args, sums, peers, how, size, OPERATION=0, PUSHES=True)

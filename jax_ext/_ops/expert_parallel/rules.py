@@ -1,7 +1,7 @@
 """The primitives of `moe.dispatch` and `moe.combine`, and their rules.
 
 `send_p` and `fetch_p` move rows along known routes, and are each other's transpose. `dispatch_p`
-also finds the routes. That makes it one launch for few tokens, and one call for `start`.
+also finds the routes. That makes it one launch with room for all, and one call for `start`.
 """
 
 import functools
@@ -72,7 +72,7 @@ def _in_two_steps(x: Any, ids: Any, weights: Any, *, peers: Peers, how: Transfer
 
 
 def _with_kernel(x: jax.Array, *choices: jax.Array, **static: Any) -> Found:
-    run: Any = launch.push if launch.pushes(len(x), x, **static) else _in_two_steps
+    run: Any = launch.dispatch if launch.takes_one_launch(len(x), **static) else _in_two_steps
     return run(x, *choices, **static)
 
 

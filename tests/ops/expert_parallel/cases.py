@@ -97,6 +97,8 @@ def tokens_of_any_size(mesh):
         Job(5, 4100, k=40, dtype=np.float32),
         Job(1000, 13, dtype=np.float16),
         Job(3, 70_000, capacity=3),
+        Job(150, 1280),
+        Job(100, 2888),
     ]
     check_jobs(mesh, jobs)
 
@@ -123,8 +125,14 @@ def few_tokens_in_a_command_buffer(mesh):
 
 def tokens_are_quantised_as_they_are_sent(mesh):
     def body(x, ids, weights):
-        for tokens, scales, capacity in [(30, True, None), (200, "power_of_two", 150)]:
-            given = [y[:tokens] for y in (x, ids, weights)]
+        for tokens, hidden, scales, capacity in [
+            (30, 2500, True, None),
+            (200, 2500, "power_of_two", 150),
+            (128, 1792, "power_of_two", None),
+            (200, 1792, True, None),
+            (200, 300, True, None),
+        ]:
+            given = x[:tokens, :hidden], ids[:tokens], weights[:tokens]
             send = functools.partial(moe.dispatch, *given, 2 * mesh.size, "x", capacity=capacity)
             sent, plain = send(fp8=scales), send()
             values, factors = fp8.quantize(plain.x, (1, 128), power_of_two=scales is not True)

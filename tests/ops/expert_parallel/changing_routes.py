@@ -9,8 +9,13 @@ import jax_ext
 from jax_ext import moe
 
 _HELD, _K, _HIDDEN = 2, 3, 264
-# Tokens, push_tokens and capacity: in one trip, direct, and with drops.
-_WAYS = [(21, 128, None), (21, 0, None), (40, 128, 30)]
+# Tokens, tuning and capacity: in one trip, direct, with drops, and in one trip of several stages.
+_WAYS = [
+    (21, {}, None),
+    (21, {"push_tokens": 0}, None),
+    (40, {}, 30),
+    (128, {"max_blocks": 1}, None),
+]
 
 
 def _wrong_in_step(seed):
@@ -19,14 +24,14 @@ def _wrong_in_step(seed):
     def late(x, salt):
         return dawdle(x, jnp.uint32(40 * (noise(seed + salt, size, 2)[rank] == 2).all()))
 
-    for at, (tokens, push_tokens, capacity) in enumerate(_WAYS):
+    for at, (tokens, tuning, capacity) in enumerate(_WAYS):
         x = noise(seed + at, size, tokens, _HIDDEN).astype(jnp.bfloat16)
         digits = noise(seed + 10 + at, 3, size, tokens, _K) + 1
         # The spread changes from step to step, down to one expert for all.
         spread = 1 + (seed // 1000 % (size * _HELD + 1)).astype(np.int32)
         ids = (digits[0] + 4 * digits[1] + 16 * digits[2]) % (spread + 1) - 1
         weights = jnp.float32(ids) + 2
-        with jax_ext.collective_tuning(push_tokens=push_tokens):
+        with jax_ext.collective_tuning(**tuning):
             sent = moe.dispatch(
                 late(x[rank], 20 + at),
                 ids[rank],

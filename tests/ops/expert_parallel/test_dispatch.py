@@ -93,7 +93,15 @@ def test_few_tokens_take_one_launch_each_way():
     text = jax.jit(mapped).trace(*types).lower(lowering_platforms=("cuda",)).as_text()
     assert text.count("@jax_ext_collective(") == text.count("receive_bytes = 8388608") == 2
     assert text.count("custom_call") == 2 and "memory_spaces" not in text
-    assert names_of(round_trip, *types_of(129)) == ["all_gather", "dispatch", "combine"]
+
+
+@pytest.mark.parametrize(
+    ("tokens", "capacity", "gathers"),
+    [(129, None, 0), (4096, None, 0), (129, 400, 1), (70_000, None, 1)],
+)
+def test_only_a_capacity_or_very_many_tokens_gather_the_choices(tokens, capacity, gathers):
+    names = names_of(functools.partial(round_trip, capacity=capacity), *types_of(tokens))
+    assert names == [*["all_gather"] * gathers, "dispatch", "combine"]
 
 
 def test_a_token_crosses_the_network_before_anything_else(two_by_two):  # noqa: F811
@@ -110,13 +118,7 @@ def beside_products(x, ids, weights, w):
 
 def test_started_transfers_take_few_blocks():
     calls = calls_of(beside_products, *types_of(4096), array(8192, 8192))
-    assert [x for x, _ in calls] == [
-        "all_gather",
-        "start dispatch",
-        "done",
-        "start combine",
-        "done",
-    ]
+    assert [x for x, _ in calls] == ["start dispatch", "done", "start combine", "done"]
     assert all(blocks <= 4 for name, blocks in calls if "start" in name)
 
 
