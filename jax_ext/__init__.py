@@ -26,6 +26,7 @@ from jax_ext._ops.collectives.varying import pvary
 from jax_ext._ops.gated_matmul.api import gated_matmul
 from jax_ext._ops.gated_matmul.mlp import gated_mlp
 from jax_ext._ops.gemm.api import gemm
+from jax_ext._ops.linear_cross_entropy.api import linear_cross_entropy
 from jax_ext._ops.matmul.api import matmul
 from jax_ext._ops.matmul.general import dot_general, einsum
 from jax_ext._ops.overlap.api import (
@@ -75,6 +76,7 @@ __all__ = [
     "gemm",
     "host_empty",
     "kernel",
+    "linear_cross_entropy",
     "matmul",
     "matmul_psum_scatter",
     "memory_stats",

@@ -6,12 +6,10 @@ from typing import Any
 
 from jax_ext._base.coercion import boolean
 from jax_ext._base.devices import multiprocessor_count
-from jax_ext._base.numerics import HALVES, ceil_div
-from jax_ext._gemm.config import PANEL
+from jax_ext._base.numerics import HALVES
 from jax_ext._gemm.dense import Dense
 from jax_ext._gemm.launch import why_too_long
 from jax_ext._gemm.layout import matrices
-from jax_ext._gemm.search import choose_tiling
 from jax_ext._kernel.buffer import Buffer
 from jax_ext._kernel.launch import Launch
 
@@ -40,16 +38,13 @@ class GemmConfig:
             )
         if reason := why_too_long([a, b]):
             raise ValueError(f"{operands}, but {reason}; split them")
-        layout, multiprocessors = matrices(a.shape[0], n, k, transpose_b), multiprocessor_count()
         self._operands = a, b
-        self._dense = Dense(layout, choose_tiling(layout.problem, multiprocessors), multiprocessors)
+        self._dense = Dense.choose(matrices(a.shape[0], n, k, transpose_b), multiprocessor_count())
 
     @property
     def partials(self) -> int:
         """The number of values that `Piece::partial` takes in each row."""
-        tiling = self._dense.tiling
-        tiles = tiling.cluster_tiles(self._dense.layout.problem)[1] * tiling.cluster_n
-        return tiles * ceil_div(tiling.n, PANEL)
+        return self._dense.partials
 
     def launch(
         self, args: Sequence[object], outputs: Any, constants: Mapping[str, object] | None = None

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -10,6 +10,7 @@ from jax_ext._base.numerics import DType, ceil_div
 from jax_ext._gemm import launch as gemm
 from jax_ext._gemm.config import PANEL, Problem, Tiling
 from jax_ext._gemm.layout import Layout, outer
+from jax_ext._gemm.search import choose_tiling
 from jax_ext._kernel.buffer import Buffer
 from jax_ext._kernel.launch import Builtin
 from jax_ext._kernel.tensor_map import TensorMap
@@ -21,6 +22,16 @@ class Dense(NamedTuple):
     layout: Layout
     tiling: Tiling
     multiprocessors: int
+
+    @classmethod
+    def choose(cls, layout: Layout, multiprocessors: int) -> Self:
+        return cls(layout, choose_tiling(layout.problem, multiprocessors), multiprocessors)
+
+    @property
+    def partials(self) -> int:
+        """The number of values that `Piece::partial` takes in each row."""
+        tiles = self.tiling.cluster_tiles(self.layout.problem)[1] * self.tiling.cluster_n
+        return tiles * ceil_div(self.tiling.n, PANEL)
 
     def launch(
         self, a: Buffer, b: Buffer, args: Sequence[object], outputs: object, **constants: object

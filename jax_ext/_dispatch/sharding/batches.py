@@ -155,3 +155,16 @@ def loop(
     types = jax.eval_shape(one, {at: x[0] for at, x in mapped.items()})
     zeros: Results = [jnp.zeros_like(operands[0], x.dtype, x.shape) for x in types]
     return lax.scan(add, zeros, mapped, batch.size)[0]
+
+
+def mapped_over(batches: Batches, function: Callable[..., jax.Array]) -> Callable[..., Results]:
+    """`vmap` once for each batch, of a function of one element that has one result."""
+
+    def run(*operands: jax.Array) -> Results:
+        mapped = function
+        for batch in reversed(batches):
+            dims = [0 if at in batch.operands else None for at in range(len(operands))]
+            mapped = jax.vmap(mapped, dims)
+        return [mapped(*operands)]
+
+    return run

@@ -145,6 +145,7 @@ def over_shards(
         subscripts,
         [aval.shape for aval in avals],
         lambda letter: lax.axis_index(chosen[letter]),
+        lambda letter, x: lax.psum(x, chosen[letter]),
         total if any(summed) or unreduced else None,
     )
     specs = tuple(PartitionSpec(*map(chosen.get, letters)) for letters in subscripts.operands)

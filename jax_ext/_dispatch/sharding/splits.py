@@ -33,6 +33,7 @@ class Shard(NamedTuple):
     results: Sequence[tuple[int, ...]]  # The shapes of what it makes, before any sum.
     scatters: Sequence[Mapping[str, str]]  # As in `Division`.
     part: Callable[[str], jax.Array]  # Which part of a dimension this device has.
+    sum_along: Callable[[str, jax.Array], jax.Array]  # Over the devices that split a dimension.
     # Adds the parts of the result at a position over the devices. None if all are complete.
     total: Callable[[jax.Array, int], jax.Array] | None
 
@@ -57,7 +58,7 @@ class Division(NamedTuple):
         return {**self.splits, **finer}
 
     def shard(self, subscripts: Subscripts, shapes: Sequence[Sequence[int]], *rest: Any) -> Shard:
-        """`rest` is the shard's `part` and `total`."""
+        """`rest` is the shard's `part`, `sum_along` and `total`."""
         sides = {letter: max(each) for letter, each in sides_of(subscripts, shapes).items()}
         counts = {letter: parts(split) for letter, split in self.splits.items()}
         results = [

@@ -38,6 +38,7 @@ class Spmd:
             self._subscripts,
             shapes,
             lambda letter: jnp.asarray(chosen[letter], np.int32)[_device_p.bind()[0]],
+            lambda letter, x: _sum_p.bind(x, groups=self._groups([chosen[letter]]))[0],
             self._total if is_partial else None,
         )
 

@@ -32,6 +32,7 @@ class Function(NamedTuple):
     accesses: tuple[Access, ...] = ()
     products: int = 1
     packs: bool = False  # The last two results are one array, of shape (rows, 2, columns).
+    in_place: int = 0  # So many of the last results overwrite as many of the last operands.
 
     def in_kernel(self, file: Path, name: str, describe: Callable[..., Launch]) -> Any:
         """The kernel of a file that uses this function."""
@@ -43,6 +44,7 @@ class Function(NamedTuple):
         """Also its results, whose rows are padded to whole pieces as the operands' must be."""
         columns += -columns % PIECE_COLUMNS
         results = [Buffer((rows, columns), dtype) for dtype in self.program.dtypes]
+        results[len(results) - self.in_place :] = operands[len(operands) - self.in_place :]
         fields: dict[str, object] = {"columns": columns}
         for at, (x, access) in enumerate(zip(operands, self.accesses, strict=True)):
             fields[f"input{at}"] = {"data": x, "digit": digit(*access.digit)}

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +14,6 @@ from jax_ext._gemm import launch as gemm
 from jax_ext._gemm.dense import Dense
 from jax_ext._gemm.epilogue.function import PIECE_COLUMNS, Access, Function
 from jax_ext._gemm.layout import matrices
-from jax_ext._gemm.search import choose_tiling
 from jax_ext._gemm.transposed import Operands, Transposed
 from jax_ext._kernel.buffer import Buffer
 from jax_ext._kernel.launch import Launch
@@ -35,11 +35,13 @@ def with_kernel(a: jax.Array, b: jax.Array, *rest: jax.Array, params: GemmParams
         padded, _ = run(grouped.operands(a, [b], groups), arrays, function=function, how=grouped)
     else:
         layout = matrices(len(rows), columns, a.shape[-1], params.transpose_b)
-        tiling = choose_tiling(layout.problem, free_multiprocessors())
-        run = function.in_kernel(KERNELS / "gemm/dense.cu", "jax_ext_gemm", _dense)
-        dense = Dense(layout, tiling, free_multiprocessors())
+        run, dense = dense_kernel(function), Dense.choose(layout, free_multiprocessors())
         padded = run(*map(gemm.with_aligned_rows, (rows, b)), arrays, function=function, how=dense)
     return [x[..., :columns].reshape(*a.shape[:-1], *x.shape[1:-1], columns) for x in padded]
+
+
+def dense_kernel(function: Function) -> Any:
+    return function.in_kernel(KERNELS / "gemm/dense.cu", "jax_ext_gemm", _dense)
 
 
 def _as_read(view: jax.Array, letters: str, sides: Mapping[str, int]) -> tuple[jax.Array, Access]:

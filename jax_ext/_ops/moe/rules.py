@@ -14,7 +14,7 @@ from jax_ext._base.mesh_types import vary_alike
 from jax_ext._dispatch.op import define_op
 from jax_ext._dispatch.primitives import Results, jvp_through
 from jax_ext._dispatch.residuals import named
-from jax_ext._dispatch.sharding.batches import Batches
+from jax_ext._dispatch.sharding.batches import Batches, mapped_over
 from jax_ext._dispatch.sharding.explicit import sharding_of
 from jax_ext._dispatch.sharding.rule import Sharding
 from jax_ext._dispatch.sharding.splits import Shard
@@ -151,10 +151,8 @@ def _jvp(
     """The `custom_vjp` comes in only here, so that `vmap` meets the primitive before it."""
     if params.results != ("y",):
         refuse_derivative()
-    layer: Any = functools.partial(_with_backward, params)
-    for batch in reversed(batches):
-        layer = jax.vmap(layer, [0 if at in batch.operands else None for at in range(len(primals))])
-    return jvp_through(lambda *operands: [layer(*operands)], primals, tangents)
+    layer = mapped_over(batches, functools.partial(_with_backward, params))
+    return jvp_through(layer, primals, tangents)
 
 
 experts_p = define_op(

@@ -2,18 +2,18 @@
 
 import functools
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from jax.extend.core import Jaxpr, JaxprEqn, Var, jaxprs_in_params
+from jax.extend.core import Jaxpr, JaxprEqn, Var
 
 from jax_ext._base import compat
+from jax_ext._dispatch.inlining import body_of, inlined, renamed
 from jax_ext._ops.collectives.rules import collective_p
 from jax_ext._ops.overlap import costs
 
 STARTED = "jax_ext.start"  # The name of a scope.
-_CALLS = ("jit", "closed_call", "eval_jaxpr", "custom_jvp_call", "custom_vjp_call")
 _has_movable = weakref.WeakKeyDictionary[Jaxpr, bool]()
 
 
@@ -60,7 +60,10 @@ def has_movable(jaxpr: Jaxpr) -> bool:
     """Whether it has a collective or a started kernel, outside any loop or branch."""
     if jaxpr not in _has_movable:
         _has_movable[jaxpr] = any(
-            x.primitive is collective_p or _is_started_kernel(x) or _body(x) for x in jaxpr.eqns
+            x.primitive is collective_p
+            or _is_started_kernel(x)
+            or ((body := body_of(x)) and _is_worth_inlining(x, body))
+            for x in jaxpr.eqns
         )
     return _has_movable[jaxpr]
 
@@ -68,21 +71,21 @@ def has_movable(jaxpr: Jaxpr) -> bool:
 def flattened(jaxpr: Jaxpr) -> tuple[list[Step], list[Any]]:
     """With the bodies of the calls that have something to move. Also its results."""
     steps, names, anchors = [], dict[Var, Any](), 0
-    for equation in _inlined(jaxpr, names):
+    for equation in inlined(jaxpr, names, _is_worth_inlining):
         time = None if _is_started_kernel(equation) else costs.microseconds(equation)
         steps.append(Step(equation, time or 0 if compat.has_effects(equation) else time, anchors))
         anchors += steps[-1].is_anchor
-    return steps, _renamed(jaxpr.outvars, names)
+    return steps, renamed(jaxpr.outvars, names)
 
 
 def in_place_of(step: Step, jaxpr: Jaxpr) -> list[Step]:
     """The steps of a function that has no anchor, on the step's own operands and results."""
     names = dict(zip(jaxpr.invars, step.equation.invars, strict=True))
-    equations = [*_inlined(jaxpr, names, step.equation.source_info)]
-    results = dict(zip(_renamed(jaxpr.outvars, names), step.outputs, strict=True))
+    equations = [*inlined(jaxpr, names, _is_worth_inlining, step.equation.source_info)]
+    results = dict(zip(renamed(jaxpr.outvars, names), step.outputs, strict=True))
     return [
         Step(
-            x.replace(invars=_renamed(x.invars, results), outvars=_renamed(x.outvars, results)),
+            x.replace(invars=renamed(x.invars, results), outvars=renamed(x.outvars, results)),
             None,
             step.position,
         )
@@ -104,33 +107,8 @@ def _is_started_kernel(equation: JaxprEqn) -> bool:
     )
 
 
-def _body(equation: JaxprEqn) -> Jaxpr | None:
-    """Of a call that is worth inlining, and that means nothing but its body."""
-    if equation.primitive.name not in _CALLS or not compat.is_plain(equation):
-        return None
-    (body,) = jaxprs_in_params(equation.params)
-    return body if not body.constvars and (_is_started(equation) or has_movable(body)) else None
-
-
-def _renamed(atoms: Sequence[Any], names: dict[Var, Any]) -> list[Any]:
-    return [names.get(x, x) if isinstance(x, Var) else x for x in atoms]
-
-
-def _inlined(jaxpr: Jaxpr, names: dict[Var, Any], caller: Any = None) -> Iterator[JaxprEqn]:
-    """One body may be inlined twice, so each result gets a new variable."""
-    for equation in jaxpr.eqns:
-        inputs, source = _renamed(equation.invars, names), equation.source_info
-        if caller:
-            source = source.replace(name_stack=caller.name_stack + source.name_stack)
-        outputs: list[Any] = [Var(x.aval) for x in equation.outvars]
-        own = equation.replace(invars=inputs, outvars=outputs, source_info=source)
-        if body := _body(own):
-            inner = dict(zip(body.invars, inputs, strict=True))
-            yield from _inlined(body, inner, source)
-            outputs = _renamed(body.outvars, inner)
-        else:
-            yield own
-        names.update(zip(equation.outvars, outputs, strict=True))
+def _is_worth_inlining(call: JaxprEqn, body: Jaxpr) -> bool:
+    return _is_started(call) or has_movable(body)
 
 
 class Slots:

@@ -12,7 +12,6 @@ from support.grouped import random_sizes
 from support.kernels import machine_code, spills
 
 import jax_ext
-from jax_ext._gemm import custom
 from jax_ext._gemm.config import Tiling
 from jax_ext._gemm.transposed import RowTiling
 from jax_ext._ops.gemm import launch
@@ -37,8 +36,7 @@ TILINGS = [
 @pytest.fixture
 def tile_with(monkeypatch):
     def choose(tiling, held=2):
-        for module in (launch, custom):
-            monkeypatch.setattr(module, "choose_tiling", lambda *_: tiling)
+        monkeypatch.setattr("jax_ext._gemm.dense.choose_tiling", lambda *_: tiling)
         monkeypatch.setattr("jax_ext._gemm.transposed.choose_row_tiling", lambda *_: tiling)
         monkeypatch.setattr(launch, "_held_slots", lambda *_: held)
         jax.clear_caches()

@@ -1,0 +1,44 @@
+"""A function's equations, with the bodies of its calls in their place."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from jax.extend.core import Jaxpr, JaxprEqn, Var, jaxprs_in_params
+
+from jax_ext._base import compat
+
+_CALLS = ("jit", "closed_call", "eval_jaxpr", "custom_jvp_call", "custom_vjp_call")
+
+
+def body_of(equation: JaxprEqn) -> Jaxpr | None:
+    """Of a call that means nothing but its body."""
+    if equation.primitive.name not in _CALLS or not compat.is_plain(equation):
+        return None
+    (body,) = jaxprs_in_params(equation.params)
+    return None if body.constvars else body
+
+
+def renamed(atoms: Sequence[Any], names: dict[Var, Any]) -> list[Any]:
+    return [names.get(x, x) if isinstance(x, Var) else x for x in atoms]
+
+
+def inlined(
+    jaxpr: Jaxpr,
+    names: dict[Var, Any],
+    is_worth: Callable[[JaxprEqn, Jaxpr], bool],
+    caller: Any = None,
+) -> Iterator[JaxprEqn]:
+    """One body may be inlined twice, so each result gets a new variable, noted in `names`."""
+    for equation in jaxpr.eqns:
+        inputs, source = renamed(equation.invars, names), equation.source_info
+        if caller:
+            source = source.replace(name_stack=caller.name_stack + source.name_stack)
+        outputs: list[Any] = [Var(x.aval) for x in equation.outvars]
+        own = equation.replace(invars=inputs, outvars=outputs, source_info=source)
+        if (body := body_of(own)) and is_worth(own, body):
+            inner = dict(zip(body.invars, inputs, strict=True))
+            yield from inlined(body, inner, is_worth, source)
+            outputs = renamed(body.outvars, inner)
+        else:
+            yield own
+        names.update(zip(equation.outvars, outputs, strict=True))
