@@ -52,6 +52,7 @@ nav:
       - docs/start/wgmma.md
       - docs/start/examples.md
   - Guides:
+      - docs/guides/training.md
       - docs/guides/matrix-multiplication.md
       - docs/guides/epilogues.md
       - docs/guides/mixture-of-experts.md
@@ -81,6 +82,7 @@ nav:
   - Design:
       - docs/design/architecture.md
       - docs/design/gemm.md
+      - docs/design/loss-head.md
       - docs/design/moe.md
       - docs/design/expert-parallelism.md
       - docs/design/fp8.md

@@ -1,19 +1,19 @@
 """Other libraries' grouped products. Each pass is a function of (x, w, dy, sizes)."""
 
-import functools
 import importlib.util
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import torch
-from jax.experimental.pallas.ops.gpu import ragged_dot_mgpu, transposed_ragged_dot_mgpu
 
 from jax_ext._testing.check import gradients
+from jax_ext._testing.decoder import ops
 
 type Pass = Callable[[Any, Any, Any, Any], Any]
 
 PASSES = ("forward", "dx", "dw")
+PALLAS_SETTINGS = [(128, 128, 6), (128, 192, 4), (192, 128, 4), (64, 256, 4), (128, 64, 6)]
 
 
 def differentiated(product: Callable[..., jax.Array]) -> dict[str, Pass]:
@@ -35,21 +35,8 @@ def with_tokamax() -> dict[str, Pass] | None:
 
 
 def with_pallas(block_m: int, block_n: int, stages: int) -> dict[str, Pass]:
-    """JAX's example kernels. They take only sides that their blocks divide."""
-    tuning: dict[str, Any] = {
-        "block_m": block_m,
-        "block_n": block_n,
-        "block_k": 64,
-        "max_concurrent_steps": stages,
-        "grid_block_n": 8,
-    }
-    rows = functools.partial(ragged_dot_mgpu.ragged_dot, **tuning)
-    outer = functools.partial(transposed_ragged_dot_mgpu.transposed_ragged_dot, **tuning)
-    return {
-        "forward": lambda x, w, _, sizes: rows(lhs=x, rhs=w, group_sizes=sizes),
-        "dx": lambda _, w, dy, sizes: rows(lhs=dy, rhs=w, group_sizes=sizes, transpose_rhs=True),
-        "dw": lambda x, _, dy, sizes: outer(lhs=x, rhs=dy, group_sizes=sizes),
-    }
+    blocks = {"block_m": block_m, "block_n": block_n, "max_concurrent_steps": stages}
+    return dict(zip(PASSES, ops.pallas_passes(**ops.PALLAS | blocks), strict=True))
 
 
 # These take tensors, and the groups' ends. Their gradients are the calls that autograd makes.

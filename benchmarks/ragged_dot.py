@@ -50,7 +50,7 @@ HELD_OUT = [
     Shape(32768, 2048, 1024, 64),
 ]
 ROUTINGS = ("equal", "uniform", "skewed")
-PALLAS_SETTINGS = [(128, 128, 6), (128, 192, 4), (192, 128, 4), (64, 256, 4), (128, 64, 6)]
+
 EACH_TARGET, MEAN_TARGET, BANDWIDTH_TARGET = 1.0, 1.08, 0.92
 # XLA makes a masked copy of the rows for each group.
 XLA_MOST_BYTES = 8 << 30
@@ -85,7 +85,7 @@ def group_sizes(routing: str, shape: Shape) -> np.ndarray:
 
 def jax_implementations(shape: Shape) -> dict[str, dict[str, Pass]]:
     found = {"ours": grouped_peers.differentiated(CASE.ours)}
-    found |= {f"Pallas {s}": grouped_peers.with_pallas(*s) for s in PALLAS_SETTINGS}
+    found |= {f"Pallas {s}": grouped_peers.with_pallas(*s) for s in grouped_peers.PALLAS_SETTINGS}
     if tokamax := grouped_peers.with_tokamax():
         found["tokamax"] = tokamax
     if 2 * shape.groups * shape.m * (shape.n + shape.k) <= XLA_MOST_BYTES:

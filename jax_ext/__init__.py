@@ -45,7 +45,9 @@ from jax_ext._ops.psum_rms_norm.api import psum_rms_norm
 from jax_ext._ops.ragged_all_to_all.api import ragged_all_to_all
 from jax_ext._ops.ragged_dot.api import ragged_dot
 from jax_ext._ops.ragged_dot.general import ragged_dot_general
+from jax_ext._ops.rms_norm.api import rms_norm
 from jax_ext._tools.autotune import autotune
+from jax_ext._tools.flax_models import adopt
 
 __all__ = [
     "Buffer",
@@ -58,6 +60,7 @@ __all__ = [
     "Shared",
     "Team",
     "TensorMap",
+    "adopt",
     "all_gather",
     "all_gather_matmul",
     "all_gather_start",
@@ -99,6 +102,7 @@ __all__ = [
     "ragged_all_to_all",
     "ragged_dot",
     "ragged_dot_general",
+    "rms_norm",
     "start",
     "symmetric",
     "testing",

@@ -66,22 +66,29 @@ def run(operations: Collection[str], json_path: Path | None) -> int:
             rows.append(row)
             say(_as_text(row).rstrip())
 
-    caveats = [_SHARED] * hardware["ranks_share_a_gpu"] + [_ON_CPU] * (not job.on_gpus())
+    caveats = []
     if untimed := [name for name in operations if all(row["operation"] != name for row in rows)]:
         caveats.append(f"Not timed, as {why_not_all}: {', '.join(untimed)}.")
-    for paragraph in [_METHOD, *caveats]:
+    finish(hardware, _METHOD, caveats, rows, json_path)
+    return int(not rows or any(row["results_agree"] is False for row in rows))
+
+
+def finish(
+    hardware: Any, method: str, caveats: list[str], rows: Any, json_path: Path | None
+) -> None:
+    caveats = [_SHARED] * hardware["ranks_share_a_gpu"] + [_ON_CPU] * (not job.on_gpus()) + caveats
+    for paragraph in [method, *caveats]:
         say("\n" + textwrap.fill(paragraph, 100))
     if json_path and jax.process_index() == 0:
         report = {
             "hardware": hardware,
             "versions": libraries.versions(job.on_gpus()),
             "settings": libraries.settings(),
-            "method": _METHOD,
+            "method": method,
             "caveats": caveats,
             "results": rows,
         }
         json_path.write_text(json.dumps(report, indent=2) + "\n")
-    return int(not rows or any(row["results_agree"] is False for row in rows))
 
 
 def _measure(case: Case, label: str, backward: bool, mesh: Mesh) -> dict[str, Any]:

@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from jax_ext._cli import bench, doctor, job, selftest, tune
+from jax_ext._cli import bench, bench_step, doctor, job, selftest, tune
 from jax_ext._testing import cases
 
 
@@ -28,6 +28,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     commands.choices["bench"].add_argument(
         "--json", type=Path, metavar="FILE", help="also write the figures here, from process 0"
     )
+    bench_step.add_arguments(commands.choices["bench"])
     options = parser.parse_args(arguments)
 
     # XLA's pool would crowd out the symmetric heap, and whatever else uses these GPUs.
@@ -47,6 +48,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if options.command == "selftest":
         os.environ["JAX_EXT_CUBLAS"] = "0"
         return selftest.run(operations)
+    if options.model:
+        return bench_step.run(options)
     return bench.run(operations, options.json)
 
 
@@ -68,6 +71,8 @@ def _mistake(options: argparse.Namespace, operations: Sequence[str]) -> str | No
     for name in getattr(options, "operations", ()):
         if name not in operations:
             return f"OPERATION is {name!r}; use some of {', '.join(operations)}"
+    if options.command == "bench" and (mistake := bench_step.mistake(options)):
+        return mistake
     address, count, index = place = options.coordinator, options.processes, options.process_id
     if not options.distributed and place.count(None) in (1, 2):
         return "give all of --coordinator, --processes and --process-id, or add --distributed"

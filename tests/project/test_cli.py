@@ -258,6 +258,28 @@ def test_bench_writes_a_table_and_json(here, monkeypatch, tmp_path, wrong):
     assert "no kernel was timed" in report["caveats"][0]
 
 
+def test_bench_times_a_whole_step(platform, tmp_path):
+    sizes = "--model", "Llama-3-8B", "--layers", 1, "--hidden", 128, "--width", 256, "--heads", 8
+    sizes += "--vocabulary", 1000, "--sequence", 64, "--json", tmp_path / "times.json"
+    run = command("bench", *sizes, **({"JAX_PLATFORMS": "cpu"} if platform == "cpu" else {}))
+    assert run.returncode == 0, run.stderr
+    ours, _, plain = json.loads((tmp_path / "times.json").read_text())["results"]
+    assert ours["speedup"] == plain["step_ms"] / ours["step_ms"]
+    assert re.search(rf"jax_ext +{ours['step_ms']:.1f}", run.stdout) and "width=256" in run.stdout
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("--model GPT", "use one of"),
+        ("--model small --heads 5", "heads is 5, but must be a multiple"),
+    ],
+)
+def test_bench_refuses_a_model(here, arguments, message):
+    with pytest.raises(SystemExit, match=message):
+        here("bench", *arguments.split())
+
+
 LAX_FAILS_IN_PROCESS_1 = """
 from jax_ext._testing.cases import matmul
 matmul.TIMED = [(8, 8, 8)]
@@ -309,6 +331,8 @@ def test_tune_in_two_processes(as_a_job, tmp_path):
         ("bench --coordinator localhost --processes 2 --process-id 0", "use HOST:PORT"),
         ("bench --coordinator localhost:1 --processes 0 --process-id 0", "--processes is 0"),
         ("bench --coordinator localhost:1 --processes 2 --process-id 2", "--process-id is 2"),
+        ("bench --layers 2", "give --model too"),
+        ("bench psum --model small", "give it no OPERATION"),
         ("bench --json /no/such/folder/times.json", "a folder that exists"),
     ],
 )

@@ -157,14 +157,33 @@ def loop(
     return lax.scan(add, zeros, mapped, batch.size)[0]
 
 
-def mapped_over(batches: Batches, function: Callable[..., jax.Array]) -> Callable[..., Results]:
-    """`vmap` once for each batch, of a function of one element that has one result."""
+def mapped_over(batches: Batches, function: Callable[..., Results]) -> Callable[..., Results]:
+    """A function of one element, under a `vmap` for each batch."""
 
     def run(*operands: jax.Array) -> Results:
         mapped = function
         for batch in reversed(batches):
             dims = [0 if at in batch.operands else None for at in range(len(operands))]
             mapped = jax.vmap(mapped, dims)
-        return [mapped(*operands)]
+        return mapped(*operands)
 
     return run
+
+
+def with_more_tokens(
+    bind: Callable[..., Results],
+    operands: Results,
+    dims: Sequence[int | None],
+    has_tokens: Sequence[bool],
+) -> tuple[Results, list[int]] | None:
+    """A layer's rule for `vmap`, unless its weights are mapped.
+
+    As a batch, its backward pass would make the weights' gradients once for each element.
+    """
+    triples = [*zip(operands, dims, has_tokens, strict=True)]
+    if any(dim is not None and not is_own for _, dim, is_own in triples):
+        return None
+    tokens, their_dims = zip(*((x, dim) for x, dim, is_own in triples if is_own), strict=True)
+    stacked = iter(jax.vmap(lambda *x: x, their_dims)(*tokens))
+    results = bind(*(next(stacked) if is_own else x for x, _, is_own in triples))
+    return results, [0] * len(results)

@@ -49,6 +49,10 @@ def sharding_of(aval: Any) -> NamedSharding | None:
     return aval.sharding if aval.sharding.mesh.explicit_axes else None
 
 
+def specs_of(arrays: Sequence[jax.Array]) -> tuple[PartitionSpec | None, ...]:
+    return tuple(y.spec if (y := sharding_of(jax.typeof(x))) else None for x in arrays)
+
+
 def not_reduced(x: jax.Array) -> jax.Array:
     """For an operation whose backward pass gives whole sums."""
     sharding = jax.typeof(x).sharding

@@ -18,7 +18,7 @@ from jax_ext._ops.linear_cross_entropy.loss import LossParams, Statistics
 _ROOM_BYTES = 900 << 20
 _TILE = 256
 _LEAST_TOKENS = 1536  # A shorter contraction could not hide the sum of the weights' gradient.
-_MOST_ROUNDINGS = 4  # Of that sum in 16 bits. With more chunks, it keeps a byte more.
+_MOST_ROUNDINGS = 8  # Of that sum in 16 bits. With more chunks, it keeps a byte more.
 
 
 def in_chunks(steps: Any, x: jax.Array, w: jax.Array, *by_token: jax.Array, params: Any) -> Results:
@@ -60,9 +60,11 @@ def loss_dtype(x: Any) -> Any:
 
 
 def _chunk(tokens: int, room: int) -> int:
-    """Nearly equal ones."""
-    count = ceil_div(tokens, max(_LEAST_TOKENS, room // _TILE * _TILE))
-    return _TILE * ceil_div(tokens, count * _TILE)
+    """Of whole tiles, and so that the first chunk, which has the rest, is not much shorter."""
+    most = max(_LEAST_TOKENS, room // _TILE * _TILE)
+    size = _TILE * ceil_div(tokens, ceil_div(tokens, most) * _TILE)
+    sizes = range(size, max(size - 3 * _TILE, 0), -_TILE)
+    return next((x for x in sizes if -tokens % x <= x // 3), size)
 
 
 def _of_chunk(

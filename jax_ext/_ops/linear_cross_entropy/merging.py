@@ -59,7 +59,7 @@ def _is_forward_of(equation: JaxprEqn, backward: JaxprEqn) -> bool:
 def _merged(equations: list[JaxprEqn], forward: JaxprEqn, backward: JaxprEqn) -> Any:
     """What uses the loss moves behind the backward pass. None if something cannot."""
     at, end = (next(i for i, x in enumerate(equations) if x is y) for y in (forward, backward))
-    waiting, before, after = {*forward.outvars}, [], []
+    waiting, before, after = {*forward.outvars}, list[JaxprEqn](), list[JaxprEqn]()
 
     def waits(equation: JaxprEqn) -> bool:
         return any(isinstance(x, Var) and x in waiting for x in equation.invars)

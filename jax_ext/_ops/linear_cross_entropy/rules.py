@@ -17,8 +17,8 @@ from jax_ext._dispatch import flops
 from jax_ext._dispatch.op import define_op
 from jax_ext._dispatch.origins import Origin
 from jax_ext._dispatch.primitives import Results, jvp_through
-from jax_ext._dispatch.sharding.batches import Batches, mapped_over
-from jax_ext._dispatch.sharding.explicit import sharding_of
+from jax_ext._dispatch.sharding.batches import Batches, mapped_over, with_more_tokens
+from jax_ext._dispatch.sharding.explicit import specs_of
 from jax_ext._dispatch.sharding.rule import Sharding
 from jax_ext._dispatch.sharding.splits import Shard
 from jax_ext._gemm.launch import why_no_gemm
@@ -67,12 +67,10 @@ def _on_shard(
 def _batch(
     operands: Results, dims: Sequence[int | None], *, params: LossParams, **static: Any
 ) -> Any:
-    """More tokens. A loop would make the weights' gradient once for each element."""
-    if dims[1] is not None or "w" in params.results or static["batches"]:
+    if "w" in params.results or static["batches"]:
         return None
-    x, *rest = jax.vmap(lambda *x: x, (dims[0], *dims[2:]))(operands[0], *operands[2:])
-    results = bind_loss(x, operands[1], *rest, params=params)
-    return results, [0] * len(results)
+    has_tokens = [at != 1 for at in range(len(operands))]
+    return with_more_tokens(functools.partial(bind_loss, params=params), operands, dims, has_tokens)
 
 
 def _as_stored(origins: Sequence[Origin], operands: Results, params: LossParams) -> Any:
@@ -92,8 +90,7 @@ def _with_backward(params: LossParams, *operands: jax.Array) -> jax.Array:
 def _backward(params: LossParams, operands: Results, cotangent: jax.Array) -> tuple[Any, ...]:
     if split := params.vocabulary:
         cotangent = split.total(jnp.where(split.part() == 0, cotangent, 0))
-    specs = tuple(x.spec if (x := sharding_of(jax.typeof(y))) else None for y in operands[:2])
-    backward = params._replace(results=("x", "w"), specs=specs)
+    backward = params._replace(results=("x", "w"), specs=specs_of(operands[:2]))
     return *bind_loss(*operands, cotangent, params=backward), None
 
 
@@ -109,7 +106,7 @@ def _jvp(
             "jax_ext.linear_cross_entropy has only first derivatives; for others, compute the "
             "logits with jax_ext.matmul"
         )
-    loss = mapped_over(batches, functools.partial(_with_backward, params))
+    loss = mapped_over(batches, lambda *operands: [_with_backward(params, *operands)])
     return jvp_through(loss, primals, tangents)
 
 

@@ -14,8 +14,8 @@ from jax_ext._base.mesh_types import vary_alike
 from jax_ext._dispatch.op import define_op
 from jax_ext._dispatch.primitives import Results, jvp_through
 from jax_ext._dispatch.residuals import named
-from jax_ext._dispatch.sharding.batches import Batches, mapped_over
-from jax_ext._dispatch.sharding.explicit import sharding_of
+from jax_ext._dispatch.sharding.batches import Batches, mapped_over, with_more_tokens
+from jax_ext._dispatch.sharding.explicit import specs_of
 from jax_ext._dispatch.sharding.rule import Sharding
 from jax_ext._dispatch.sharding.splits import Shard
 from jax_ext._gemm.launch import why_no_gemm
@@ -109,17 +109,11 @@ def refuse_derivative(*_: object, **__: object) -> NoReturn:
 
 
 def _batch(operands: Results, dims: Sequence[int | None], **static: Any) -> Any:
-    """More tokens. A loop would make the weights' gradients once for each element."""
     params = static["params"]
-    has_tokens = ["t" in params.layout.letters(name) for name in params.operands]
-    pairs = [*zip(operands, dims, has_tokens, strict=True)]
-    is_plain = not (params.is_backward or params.layout.room or static["batches"])
-    if not is_plain or any(d is not None and not t for _, d, t in pairs):
+    if params.is_backward or params.layout.room or static["batches"]:
         return None
-    tokens, their_dims = zip(*((x, dim) for x, dim, is_own in pairs if is_own), strict=True)
-    stacked = iter(jax.vmap(lambda *x: x, their_dims)(*tokens))
-    results = experts_p.bind(*(next(stacked) if t else x for x, _, t in pairs), **static)
-    return results, [0] * len(results)
+    has_tokens = ["t" in params.layout.letters(name) for name in params.operands]
+    return with_more_tokens(functools.partial(experts_p.bind, **static), operands, dims, has_tokens)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -136,8 +130,7 @@ def _forward(params: ExpertsParams, *operands: jax.Array) -> tuple[jax.Array, Ar
 
 def _backward(params: ExpertsParams, saved: Arrays, dy: jax.Array) -> tuple[Any, ...]:
     floats = tuple(name for name in params.operands if name != "ids")
-    shardings = (sharding_of(jax.typeof(saved[name])) for name in floats)
-    specs = tuple(x.spec if x else None for x in shardings)
+    specs = specs_of([saved[name] for name in floats])
     backward = params._replace(operands=(*params.operands, *KEPT, "y"), results=floats, specs=specs)
     return tuple(map(bind_experts({**saved, "y": dy}, backward).get, params.operands))
 
@@ -151,7 +144,7 @@ def _jvp(
     """The `custom_vjp` comes in only here, so that `vmap` meets the primitive before it."""
     if params.results != ("y",):
         refuse_derivative()
-    layer = mapped_over(batches, functools.partial(_with_backward, params))
+    layer = mapped_over(batches, lambda *operands: [_with_backward(params, *operands)])
     return jvp_through(layer, primals, tangents)
 
 

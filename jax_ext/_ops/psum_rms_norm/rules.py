@@ -16,7 +16,8 @@ from jax_ext._dispatch.route import Route, Way
 from jax_ext._ops.collectives.peers import Peers, team_of
 from jax_ext._ops.collectives.reference import Pattern
 from jax_ext._ops.psum_rms_norm.launch import why_unsupported, with_kernel
-from jax_ext._ops.psum_rms_norm.reference import rms_norm, separately
+from jax_ext._ops.psum_rms_norm.reference import separately
+from jax_ext._ops.rms_norm.reference import normalised
 
 
 def _result_types(x: Any, residual: Any, weight: Any, *, peers: Peers, eps: float) -> list[Any]:
@@ -37,7 +38,7 @@ def _jvp(primals: Results, tangents: Sequence[Any], *, peers: Peers, eps: float)
     if terms:
         drows = varying_over(sum(terms[1:], terms[0]), jax.typeof(rows).mat.varying)
     # The backward pass then keeps the new residual alone, and not the norm's float32 steps.
-    norm = jax.checkpoint(functools.partial(rms_norm, eps=eps, dtype=x.dtype), prevent_cse=False)
+    norm = jax.checkpoint(functools.partial(normalised, eps=eps, dtype=x.dtype), prevent_cse=False)
     if type(dweight) is ad.Zero:
         _, dnormed = jax.jvp(lambda rows: norm(rows, weight), [rows], [drows])
     elif terms:

@@ -21,20 +21,20 @@ def norm(x: jax.Array, residual: jax.Array, weight: jax.Array, axes: Any = AXIS)
     return jax_ext.psum_rms_norm(x, residual, weight, axes, eps=EPS)
 
 
-def _normalised(rows: Any, weight: Any, rsqrt: Callable[[Any], Any]) -> Any:
+def normalised(rows: Any, weight: Any, rsqrt: Callable[[Any], Any]) -> Any:
     return rows * rsqrt((rows**2).mean(-1, keepdims=True) + EPS) * weight
 
 
 def plain_norm(x: jax.Array, residual: jax.Array, weight: jax.Array) -> Any:
     rows = lax.psum(x, AXIS) + residual
-    return _normalised(rows.astype(np.float32), weight, lax.rsqrt).astype(x.dtype), rows
+    return normalised(rows.astype(np.float32), weight, lax.rsqrt).astype(x.dtype), rows
 
 
 def expect_norm(x: np.ndarray, residual: np.ndarray, weight: np.ndarray) -> Any:
     total = x.astype(np.float32).sum(0).astype(x.dtype).astype(np.float32)
     rows = (total + residual.astype(np.float32)).astype(jnp.result_type(x, residual))
     scales = weight.astype(np.float64).reshape(len(x), *[1] * (x.ndim - 2), -1)
-    return _normalised(rows.astype(np.float64), scales, lambda y: y**-0.5).astype(x.dtype), rows
+    return normalised(rows.astype(np.float64), scales, lambda y: y**-0.5).astype(x.dtype), rows
 
 
 def cases(ranks: int) -> Iterator[Case]:

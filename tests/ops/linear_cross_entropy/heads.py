@@ -10,7 +10,7 @@ ALL_OPTIONS = {"label_smoothing": 0.1, "z_loss": 0.01, "soft_cap": 5.0}
 
 
 def seeded(tokens, words, hidden, dtype=jnp.bfloat16, spread=3, seed=0):
-    """x, w, the labels and a cotangent. Some labels are ignored, and the first and last words occur."""
+    """x, w, the labels and a cotangent. Some labels are ignored, or at the vocabulary's ends."""
     random = np.random.default_rng(seed)
     x = random.standard_normal((tokens, hidden), np.float32)
     w = random.standard_normal((hidden, words), np.float32) * spread / hidden**0.5

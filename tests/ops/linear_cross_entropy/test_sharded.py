@@ -47,7 +47,9 @@ def test_under_jit(mesh_platform, kind, split):
     head = functools.partial(jax_ext.linear_cross_entropy, **ALL_OPTIONS)
     compiled = run_on(grid(kind, mesh_platform), head, *SPLITS[split])
     if split == "words":  # The tokens' gradient, and a few numbers for each token.
-        assert moved(compiled, count := jax.device_count(mesh_platform)) < 8 * TOKENS * (HIDDEN + 5 * count)
+        assert moved(compiled, count := jax.device_count(mesh_platform)) < 8 * TOKENS * (
+            HIDDEN + 5 * count
+        )
 
 
 @pytest.mark.parametrize("check_vma", [True, False])

@@ -37,7 +37,8 @@ struct Input {
   // Brings a tile to L2. A load from memory would outlast a step of the main loop.
   __device__ __forceinline__ void prefetch(const Work& work, int down, int across,
                                            int columns) const {
-    if constexpr (kRows == Rows::kSame && kHasColumns && sizeof(T) > 1) {
+    if constexpr (kRows == Rows::kSame && kHasColumns) {
+      if (sizeof(T) == 1 && (columns | work.column | across) % 16) return;  // It takes 16 bytes.
       const T* row = data + int64_t{work.row} * columns + work.column;
       const int bytes = CeilDiv(across, kPieceColumns) * sizeof(Eight<T>);
 #pragma unroll 1

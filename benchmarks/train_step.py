@@ -1,0 +1,150 @@
+"""The whole training step of examples/train.py, with jax_ext, in plain JAX and in PyTorch.
+
+It prints a table, and with --json writes what plot_step.py draws.
+"""
+
+import argparse
+import functools
+import json
+import os
+import subprocess
+import sys
+import sysconfig
+import tempfile
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import grouped_peers
+import harness
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_ext._testing import decoder, steps
+from jax_ext._testing.decoder import ops
+
+
+class Job(NamedTuple):
+    layers: int  # As many as plain JAX fits in 80 GB.
+    batch: int
+    targets: dict[str, float]
+
+
+JOBS = {
+    "Llama-3-8B": Job(11, 2, {"jax_ext": 1.10, "jax_ext, fp8": 1.40}),
+    "Qwen3-30B-A3B": Job(4, 4, {"jax_ext": 1.7, "jax_ext, fp8": 1.9}),
+}
+SEQUENCE, PLAIN, COMPILE_TARGET = 4096, "plain JAX", 1.3
+LAST_STEPS = 20  # Curves are compared in means of so many.
+
+
+def fastest_experts(config: decoder.Config, tokens: int) -> Any:
+    """For each of the six products, the fastest of tokamax and of Pallas's settings."""
+    peers = {str(x): grouped_peers.with_pallas(*x) for x in grouped_peers.PALLAS_SETTINGS}
+    if tokamax := grouped_peers.with_tokamax():
+        peers["tokamax"] = tokamax
+    rows, products = tokens * config.choices, {}
+    sizes = jnp.asarray(
+        np.random.default_rng(0).multinomial(rows, [1 / config.experts] * config.experts)
+    )
+    for k, n in [(config.hidden, 2 * config.width), (config.width, config.hidden)]:
+        (arrays,) = harness.random_inputs([(rows, k), (config.experts, k, n), (rows, n)], most=1)
+        chosen = []
+        for which in grouped_peers.PASSES:
+            able = {name: x[which] for name, x in peers.items() if runs(x[which], *arrays, sizes)}
+            times = harness.kernel_times(able, [[*arrays, sizes]], rounds=1)
+            chosen.append(able[best := min(times, key=times.__getitem__)])
+            print(f"  {k}x{n} {which}: {best}, {times[best]:.0f} us")
+        products[k, n] = ops.grouped(*chosen)
+    return functools.partial(
+        ops.plain_experts, ragged_dot=lambda x, w, sizes: products[w.shape[1:]](x, w, sizes)
+    )
+
+
+def runs(function: Any, *arrays: jax.Array) -> bool:
+    try:
+        jax.jit(function).lower(*arrays)
+    except (ValueError, NotImplementedError):  # A block does not divide its side, or fit.
+        return False
+    return True
+
+
+def text(count: int, batch: int) -> np.ndarray:
+    files = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
+    data = np.frombuffer(b"".join(map(Path.read_bytes, files)), np.uint8)
+    starts = np.random.default_rng(0).integers(len(data) - SEQUENCE, size=(count, batch, 1))
+    return np.asarray(data[starts + np.arange(SEQUENCE + 1)], np.int32)
+
+
+def in_jax(model: str, curve_steps: int) -> dict[str, Any]:
+    job, ways = JOBS[model], steps.contenders()
+    config = decoder.MODELS[model]._replace(layers=job.layers)
+    if config.experts:
+        ways[PLAIN] = ways[PLAIN]._replace(experts=fastest_experts(config, job.batch * SEQUENCE))
+        jax.clear_caches()
+    found = steps.Steps(config, ways, job.batch, SEQUENCE)
+    return {
+        name: {
+            "ms": ms,
+            "gib": found.peak_bytes(name) / 2**30,
+            "compile": found.compile_seconds[name],
+            "losses": found.losses(name, text(curve_steps, job.batch)),
+        }
+        for name, ms in found.milliseconds().items()
+    }
+
+
+def report(model: str, found: dict[str, Any]) -> None:
+    job, plain = JOBS[model], found[PLAIN]
+    flops = decoder.MODELS[model]._replace(layers=job.layers).flops_a_token(SEQUENCE)
+    print(f"{model}, {job.layers} layers, {job.batch * SEQUENCE} tokens")
+    for name, own in found.items():
+        rate = flops * job.batch * SEQUENCE / own["ms"] / 1e9
+        speed = harness.at_least(plain["ms"] / own["ms"], job.targets.get(name))
+        print(f"  {name}: {own['ms']:.1f} ms, {rate:.0f} TFLOP/s, over plain JAX {speed}")
+        print(f"    peak {own['gib']:.1f} GiB, compiles in {own['compile']:.1f} s")
+        if name in job.targets:
+            ratio = own["compile"] / plain["compile"]
+            print(f"    over plain JAX's: {ratio:.2f} {harness.below(ratio, COMPILE_TARGET)}")
+        if curve := own.get("losses"):
+            means = [
+                np.mean(curve[at : at + LAST_STEPS]) for at in range(0, len(curve), LAST_STEPS)
+            ]
+            print(f"    first loss {curve[0]:.4f}, and then means of {np.round(means, 3)}")
+
+
+def in_a_process(*arguments: object) -> Any:
+    """Each contender gets the whole memory, and an empty cache of kernels."""
+    with tempfile.TemporaryDirectory() as cache:
+        settings = os.environ | {"JAX_EXT_CACHE_DIR": cache, "XLA_CLIENT_MEM_FRACTION": "0.95"}
+        command = [sys.executable, *map(str, arguments)]
+        *notes, last = subprocess.check_output(command, env=settings, text=True).splitlines()
+    print(*notes, sep="\n")
+    return json.loads(last)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("models", nargs="*", choices=JOBS, help="default: both")
+    parser.add_argument("--steps", type=int, default=200, help="of the loss curves")
+    parser.add_argument("--no-torch", action="store_true")
+    parser.add_argument("--json", type=Path)
+    parser.add_argument("--child", action="store_true", help=argparse.SUPPRESS)
+    options, everything = parser.parse_args(), {}
+    for model in options.models or JOBS:
+        if options.child:
+            harness.start()
+            return print(json.dumps(in_jax(model, options.steps)))
+        found = everything[model] = in_a_process(
+            __file__, model, "--child", "--steps", options.steps
+        )
+        if not options.no_torch:
+            script = Path(__file__).with_name("torch_step.py")
+            found["torch.compile"] = in_a_process(script, model, *JOBS[model][:2], SEQUENCE)
+        report(model, found)
+        if options.json:
+            options.json.write_text(json.dumps(everything))
+
+
+if __name__ == "__main__":
+    main()
