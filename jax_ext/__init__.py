@@ -46,6 +46,7 @@ from jax_ext._ops.ragged_all_to_all.api import ragged_all_to_all
 from jax_ext._ops.ragged_dot.api import ragged_dot
 from jax_ext._ops.ragged_dot.general import ragged_dot_general
 from jax_ext._ops.rms_norm.api import rms_norm
+from jax_ext._ops.rotary_qkv.api import rotary_qkv
 from jax_ext._tools.autotune import autotune
 from jax_ext._tools.flax_models import adopt
 
@@ -103,6 +104,7 @@ __all__ = [
     "ragged_dot",
     "ragged_dot_general",
     "rms_norm",
+    "rotary_qkv",
     "start",
     "symmetric",
     "testing",

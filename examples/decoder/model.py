@@ -62,14 +62,6 @@ MODELS = {
 }
 
 
-def rotated(x: jax.Array, base: float) -> jax.Array:
-    """Of shape (batch, position, head, feature)."""
-    half = x.shape[-1] // 2
-    angles = np.arange(x.shape[1])[:, None, None] * base ** (-np.arange(half) / half)
-    (cos, sin), (a, b) = np.float32([np.cos(angles), np.sin(angles)]), jnp.split(x, 2, -1)
-    return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], -1).astype(x.dtype)
-
-
 class Norm(nn.Module):
     """Adds a branch to the residual stream, and gives the norm of that sum and the sum itself."""
 
@@ -107,16 +99,13 @@ class Block(nn.Module):
         x, stream = Norm(c, ops, name="first_norm")(x, stream)
         # Each key and value lies beside its queries, so that devices can split them.
         qkv = dense((c.kv_heads, group + 2, c.head_size), name="qkv")(x)
-        q, k, v = (lax.collapse(y, 2, 4) for y in jnp.split(qkv, [group, group + 1], 3))
-        if c.experts:
-            q, k = (nn.RMSNorm(c.eps, BF16, name=f"{n}_norm")(y) for n, y in [("q", q), ("k", k)])
-        mixed = jax.nn.dot_product_attention(
-            rotated(q, c.rope_base),
-            rotated(k, c.rope_base),
-            v,
-            is_causal=True,
-            implementation="cudnn" if jax.default_backend() == "gpu" else "xla",
-        )
+        scales = c.experts and [self.param(f"{y}_norm", nn.ones, c.head_size) for y in "qk"]
+        frequencies = np.float32(c.rope_base ** -(np.arange(0, c.head_size, 2) / c.head_size))
+        positions = np.arange(x.shape[1])[:, None]
+        heads = ops.qkv(qkv, positions, frequencies, norm_weights=scales or None, eps=c.eps)
+        q, k, v = (lax.collapse(y, 2, 4) for y in heads)
+        kernel: Any = "cudnn" if jax.default_backend() == "gpu" else "xla"
+        mixed = jax.nn.dot_product_attention(q, k, v, is_causal=True, implementation=kernel)
         x = dense(c.hidden, (2, 3, 4), name="out")(mixed.reshape(*qkv.shape[:3], group, -1))
 
         x, stream = Norm(c, ops, name="second_norm")(x, stream)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import P, lax
 
 import jax_ext
@@ -25,6 +26,19 @@ def plain_norm(x: jax.Array, scale: jax.Array, residual: Any, eps: float) -> Any
     wide = jnp.float32(rows := x if residual is None else x + residual)
     normed = (wide * lax.rsqrt((wide**2).mean(-1, keepdims=True) + eps) * scale).astype(x.dtype)
     return normed if residual is None else (normed, rows)
+
+
+def plain_qkv(qkv: Any, positions: Any, frequencies: Any, norm_weights: Any, eps: float) -> Any:
+    """The last two heads are a key and a value. NumPy makes the tables, so they are constants."""
+    angles = positions[..., None, None] * frequencies
+    cos, sin = np.float32([np.cos(angles), np.sin(angles)])
+
+    def rotated(x: jax.Array, scale: jax.Array | None) -> jax.Array:
+        a, b = jnp.split(x if scale is None else plain_norm(x, scale, None, eps), 2, -1)
+        return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], -1).astype(x.dtype)
+
+    *pair, value = jnp.split(qkv, [qkv.shape[-2] - 2, qkv.shape[-2] - 1], -2)
+    return *map(rotated, pair, norm_weights or [None] * 2), value
 
 
 def plain_mlp(x: jax.Array, gate_up: jax.Array, down: jax.Array) -> jax.Array:
@@ -100,6 +114,7 @@ def plain_loss(x: jax.Array, words: jax.Array, labels: jax.Array) -> jax.Array:
 class Ops(NamedTuple):
     dot_general: Callable[..., jax.Array] = lax.dot_general
     norm: Callable[..., Any] = plain_norm
+    qkv: Callable[..., Any] = plain_qkv
     mlp: Callable[..., jax.Array] = plain_mlp
     route: Callable[..., Any] = plain_route
     experts: Callable[..., jax.Array] = plain_experts
@@ -120,6 +135,7 @@ def with_jax_ext(in_fp8: bool) -> Ops:
     return Ops(
         dot_general=fp8.dot_general if in_fp8 else jax_ext.dot_general,
         norm=jax_ext.rms_norm,
+        qkv=functools.partial(jax_ext.rotary_qkv, kv_heads=1),
         mlp=lambda x, gate_up, down: jax_ext.gated_mlp(x, gate_up, None, down, fp8=in_fp8),
         route=lambda logits, k: moe.route(logits, k)[:2],
         experts=over_devices,

@@ -59,6 +59,14 @@ def promoted(operation: str, **arguments: Any) -> list[jax.Array]:
     return [jnp.asarray(value, jnp.result_type(*arrays)) for value in arrays]
 
 
+def as_floats(operation: str, **arguments: object) -> list[jax.Array]:
+    arrays = [*map(jnp.asarray, as_arrays(operation, **arguments))]
+    for argument, array in zip(arguments, arrays, strict=True):
+        if not jnp.issubdtype(array.dtype, np.floating):
+            raise TypeError(f"{operation}'s {argument} is {array.dtype}; pass floats")
+    return arrays
+
+
 def as_int32(operation: str, argument: str, value: Any) -> jax.Array:
     (value,) = as_arrays(operation, **{argument: value})
     xp, array = (jnp, value) if isinstance(value, jax.Array) else (np, np.asarray(value))

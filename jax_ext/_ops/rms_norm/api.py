@@ -6,10 +6,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.typing import ArrayLike
 
-from jax_ext._base.coercion import as_arrays
+from jax_ext._base.coercion import as_floats
 from jax_ext._base.mesh_types import check_summed
 from jax_ext._dispatch.residuals import with_named_results
 from jax_ext._dispatch.sharding.explicit import not_reduced
@@ -41,10 +40,7 @@ def rms_norm(
 
 def checked(operation: str, eps: Any, **arguments: Any) -> list[jax.Array]:
     """Those are x, perhaps a residual, and the weight. A residual gets the sum's dtype."""
-    x, *rest, weight = arrays = [*map(jnp.asarray, as_arrays(operation, **arguments))]
-    for argument, array in zip(arguments, arrays, strict=True):
-        if not jnp.issubdtype(array.dtype, np.floating):
-            raise TypeError(f"{operation}'s {argument} is {array.dtype}; pass floats")
+    x, *rest, weight = arrays = as_floats(operation, **arguments)
     if x.ndim == 0 or any(y.shape != x.shape for y in rest) or weight.shape != x.shape[-1:]:
         names, shapes = (
             ", ".join(map(str, y)) for y in ([*arguments][:-1], [z.shape for z in arrays[:-1]])
@@ -53,10 +49,15 @@ def checked(operation: str, eps: Any, **arguments: Any) -> list[jax.Array]:
             f"{operation}'s {names} and weight have shapes {shapes} and {weight.shape}, but they "
             f"must be (..., H){', the same,' * len(rest)} and (H,); reshape them"
         )
+    checked_eps(operation, eps)
+    common = jnp.result_type(x, *rest)
+    x = x.astype(common if jax.typeof(x).weak_type else x.dtype)
+    return [x, *(y.astype(common) for y in rest), weight]
+
+
+def checked_eps(operation: str, eps: Any) -> float:
     if not isinstance(eps, Real):
         raise TypeError(f"{operation}'s eps is {eps!r}; pass a Python float")
     if not 0 <= float(eps) < math.inf:
         raise ValueError(f"{operation}'s eps is {eps}; use a finite number, 0 or more")
-    common = jnp.result_type(x, *rest)
-    x = x.astype(common if jax.typeof(x).weak_type else x.dtype)
-    return [x, *(y.astype(common) for y in rest), weight]
+    return float(eps)
