@@ -94,10 +94,14 @@ def in_jax(model: str, curve_steps: int) -> dict[str, Any]:
     }
 
 
+def title(model: str) -> str:
+    return f"{model}, {JOBS[model].layers} layers, {JOBS[model].batch * SEQUENCE:,} tokens"
+
+
 def report(model: str, found: dict[str, Any]) -> None:
     job, plain = JOBS[model], found[PLAIN]
     flops = decoder.MODELS[model]._replace(layers=job.layers).flops_a_token(SEQUENCE)
-    print(f"{model}, {job.layers} layers, {job.batch * SEQUENCE} tokens")
+    print(title(model))
     for name, own in found.items():
         rate = flops * job.batch * SEQUENCE / own["ms"] / 1e9
         speed = harness.at_least(plain["ms"] / own["ms"], job.targets.get(name))
@@ -135,7 +139,7 @@ def main() -> None:
         if options.child:
             harness.start()
             return print(json.dumps(in_jax(model, options.steps)))
-        found = everything[model] = in_a_process(
+        found = everything[title(model)] = in_a_process(
             __file__, model, "--child", "--steps", options.steps
         )
         if not options.no_torch:
