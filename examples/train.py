@@ -7,6 +7,7 @@ train.py --model HuggingFaceTB/SmolLM2-135M-Instruct --text mine.txt --save chec
 import argparse
 import sys
 import sysconfig
+import tempfile
 import time
 from pathlib import Path
 from typing import Any
@@ -91,6 +92,16 @@ def make_mesh(options: argparse.Namespace, c: decoder.Config) -> jax.sharding.Me
     return jax.sharding.Mesh(devices, decoder.AXES)
 
 
+def open_checkpoints(folder: Path) -> orbax.CheckpointManager:
+    try:  # Now, and not at the first save.
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        sys.exit(f"--save {folder}: {error}. Give a folder that can be written.")
+    kept = orbax.CheckpointManagerOptions(max_to_keep=2)
+    return orbax.CheckpointManager(folder.resolve(), options=kept)
+
+
 def run(options: argparse.Namespace) -> None:
     if options.learning_rate is not None and not 0 < options.learning_rate < 1:
         sys.exit(f"--learning-rate is {options.learning_rate}; use one between 0 and 1.")
@@ -113,16 +124,17 @@ def run(options: argparse.Namespace) -> None:
     ops = decoder.Ops() if options.plain else decoder.with_jax_ext(options.fp8)
     rate = options.learning_rate or (2e-5 if parameters else 1e-3 * (128 / config.hidden) ** 0.5)
     training = decoder.Training(config, ops, optax.linear_schedule(0, rate, WARM_UP))
-    saver = options.save and orbax.CheckpointManager(
-        options.save.resolve(), options=orbax.CheckpointManagerOptions(max_to_keep=2)
-    )
+    saver = options.save and open_checkpoints(options.save)
     initial = jax.jit(training.initial_state).lower(parameters).compile()
     if first := (saver and saver.latest_step()) or 0:
         say(f"Resuming after step {first}.")
         try:
             state = saver.restore(first, args=orbax.args.StandardRestore(initial.out_info))
-        except ValueError as error:
-            sys.exit(f"--save {options.save} holds another model; give a new folder. {error}")
+        except (ValueError, OSError) as error:
+            sys.exit(
+                f"{options.save / str(first)} holds another model, or is damaged: {error}\n"
+                "Give --save a new folder, or move that one away to resume from an earlier step."
+            )
     else:
         state = initial(parameters)
     step = jax.jit(training.step, donate_argnums=0).lower(state, batch(0)).compile()

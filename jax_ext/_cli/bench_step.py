@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import math
 import sys
 from typing import Any
 
@@ -84,7 +85,7 @@ def run(options: argparse.Namespace) -> int:
     )
     for name, *figures in (row.values() for row in rows):
         say(_COLUMNS.format(name, *map("{:.{}f}".format, figures, (1, 0, 3, 1, 1, 4))))
-    agree = all(abs(x / losses[_PLAIN] - 1) < _TOLERANCE for x in losses.values())
+    agree = all(math.isclose(x, losses[_PLAIN], rel_tol=_TOLERANCE) for x in losses.values())
     method, caveats = (
         _METHOD.format(steps.ROUNDS, steps.QUEUED),
         ["THE LOSSES DIFFER."] * (not agree),

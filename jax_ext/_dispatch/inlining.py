@@ -10,12 +10,12 @@ from jax_ext._base import compat
 _CALLS = ("jit", "closed_call", "eval_jaxpr", "custom_jvp_call", "custom_vjp_call")
 
 
-def body_of(equation: JaxprEqn) -> Jaxpr | None:
+def body_of(equation: JaxprEqn, with_constants: bool = False) -> Jaxpr | None:
     """Of a call that means nothing but its body."""
     if equation.primitive.name not in _CALLS or not compat.is_plain(equation):
         return None
     (body,) = jaxprs_in_params(equation.params)
-    return None if body.constvars else body
+    return body if with_constants or not body.constvars else None
 
 
 def renamed(atoms: Sequence[Any], names: dict[Var, Any]) -> list[Any]:
@@ -27,17 +27,24 @@ def inlined(
     names: dict[Var, Any],
     is_worth: Callable[[JaxprEqn, Jaxpr], bool],
     caller: Any = None,
+    constant: Callable[[Any, Any], Var] | None = None,
 ) -> Iterator[JaxprEqn]:
-    """One body may be inlined twice, so each result gets a new variable, noted in `names`."""
+    """One body may be inlined twice, so each result gets a new variable, noted in `names`.
+
+    A body with constants needs `constant`, which gives a variable for a value of a type.
+    """
     for equation in jaxpr.eqns:
         inputs, source = renamed(equation.invars, names), equation.source_info
         if caller:
             source = source.replace(name_stack=caller.name_stack + source.name_stack)
         outputs: list[Any] = [Var(x.aval) for x in equation.outvars]
         own = equation.replace(invars=inputs, outvars=outputs, source_info=source)
-        if (body := body_of(own)) and is_worth(own, body):
+        if (body := body_of(own, bool(constant))) and is_worth(own, body):
             inner = dict(zip(body.invars, inputs, strict=True))
-            yield from inlined(body, inner, is_worth, source)
+            if constant:
+                pairs = zip(body.constvars, body.consts, strict=True)
+                inner |= {x: constant(value, x.aval) for x, value in pairs}
+            yield from inlined(body, inner, is_worth, source, constant)
             outputs = renamed(body.outvars, inner)
         else:
             yield own

@@ -106,6 +106,7 @@ def test_text_as_editors_save_it(tmp_path):
         ("--tensor 4", "kv_heads is 2, but must be a multiple of the tensor axis"),
         ("--batch 6", "--batch is 6; use a multiple of the 4"),
         ("--sequence 100000", "give more than --sequence"),
+        ("--save /dev/null", "Give a folder that can be written"),
         ("--learning-rate -1", "between 0 and 1"),
     ],
 )

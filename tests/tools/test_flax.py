@@ -1,6 +1,7 @@
 """Flax's own layers with our products, beside the same model without them."""
 
 import functools
+import pickle
 
 import flax.linen as nn
 import jax
@@ -114,6 +115,61 @@ def test_linen_keeps_its_parameters_and_its_own_products():
     assert not adopted.apply(parameters, X).any()
     assert len(jax_ext.explain(adopted.apply, parameters, X)) == 1
     assert not jax_ext.explain(model.apply, parameters, X)
+
+
+class Parts(nn.Module):
+    def setup(self):
+        self.first = nn.jit(nn.Sequential)([nn.Dense(HIDDEN, dtype=BF16)])
+        self.last = nn.Dense(HIDDEN, dtype=BF16)
+
+    def __call__(self, x):
+        return self.encode(self.first(x))
+
+    def encode(self, x):
+        return self.last(x)
+
+    def apply(self, *args, **kwargs):
+        return [super().apply(*args, **kwargs)]
+
+
+class Around(nn.Module):
+    @nn.compact
+    def __call__(self, x):
+        return adopt(Parts(), fp8=is_last)(nn.Dense(HIDDEN, dtype=BF16)(x))
+
+
+def is_last(path):
+    return path == "last"
+
+
+def products(function):
+    """Whether each of ours is in fp8."""
+    return ["fp8" in x.operation for x in jax_ext.explain(function, X) if x.flops]
+
+
+def test_every_way_to_call_a_linen_model():
+    model = Parts()
+    parameters, adopted = model.init(jax.random.key(0), X), adopt(model, fp8=is_last)
+    bound = model.bind(parameters)
+    for call in [
+        lambda x: adopted.apply(parameters, x)[0],
+        lambda x: adopted.bind(parameters)(x),
+        lambda x: adopt(model.bind(parameters), fp8=is_last)(x),
+        lambda x: nn.apply(lambda module: module(x), adopted)(parameters),
+        lambda x: pickle.loads(pickle.dumps(adopted)).apply(parameters, x),
+        lambda x: Around().init_with_output(jax.random.key(0), x)[0],
+        lambda x: nn.Sequential([model, adopted]).init_with_output(jax.random.key(0), x)[0],
+    ]:
+        assert products(call) == [False, True]
+        assert not products(lambda x: model.apply(parameters, x))
+    assert isinstance(adopted.apply(parameters, X), list)
+    assert products(lambda x: adopted.apply(parameters, x, method=Parts.encode)) == [True]
+    assert products(lambda x: adopt(bound).encode(x) + bound.encode(x)) == [False]
+
+
+def test_a_layer_keeps_a_product_of_ours_that_it_chose():
+    model = nn.Dense(HIDDEN, dtype=BF16, dot_general=jax_ext.fp8.dot_general)
+    assert products(lambda x: adopt(model).init_with_output(jax.random.key(0), x)[0]) == [True]
 
 
 def test_nnx_shares_its_variables():

@@ -20,7 +20,7 @@ from jax_ext._gemm.epilogue.tracing import to_program
 from jax_ext._gemm.layout import Layout
 from jax_ext._kernel.buffer import Buffer
 from jax_ext._kernel.decorator import kernel
-from jax_ext._kernel.launch import Launch
+from jax_ext._kernel.launch import Builtin, Launch
 from jax_ext._ops.gemm.launch import dense_kernel
 from jax_ext._ops.linear_cross_entropy.loss import LossParams, Slopes, Statistics
 
@@ -93,7 +93,8 @@ def _gradient(
     (tokens, words), tile = dense.layout.shape("mn"), dense.tiling.n
     blocks = ceil_div(words, _THREADS * _PIECES * PIECE_COLUMNS)
     sides = tokens, words, gemm.last_corner(words, tile), gemm.divisor(blocks)
-    return Launch(
+    return Builtin(
+        method="in place",
         args=[values, largest, columns, slopes, *sides],
         outputs=values,
         grid=tokens * blocks,

@@ -13,7 +13,7 @@ from jax_ext._gemm.epilogue.function import PIECE_COLUMNS
 from jax_ext._gemm.launch import padded_to
 from jax_ext._kernel.buffer import Buffer
 from jax_ext._kernel.decorator import kernel
-from jax_ext._kernel.launch import Launch
+from jax_ext._kernel.launch import Builtin, Launch
 from jax_ext._ops.rms_norm.reference import NormParams
 
 _MOST_WIDTH, _MOST_LANES = 16384, 512
@@ -51,7 +51,8 @@ def _constants(x: Buffer, weight: Buffer, sums: Buffer, adds: bool) -> dict[str,
 def _forward(x: Buffer, weight: Buffer, *residual: Buffer, scalars: Any) -> Launch:
     results = [Buffer(x.shape, y.dtype) for y in (x, *residual)]
     constants = _constants(x, weight, results[-1], bool(residual))
-    return Launch(
+    return Builtin(
+        method=f"{constants['LANES']} threads a row",
         args=[x, weight, [*residual, None][0], *[*results, None][:2], x.shape[0], *scalars],
         outputs=results,
         grid=ceil_div(x.shape[0] * constants["LANES"], constants["THREADS"]),
@@ -70,7 +71,8 @@ def _backward(sums: Buffer, weight: Buffer, *cotangents: Buffer, scalars: Any) -
     at_a_time, resident = threads // constants["LANES"], _RESIDENT_THREADS // threads
     blocks = min(ceil_div(rows, at_a_time), resident * free_multiprocessors())
     results = Buffer(sums.shape, sums.dtype), Buffer((blocks * at_a_time, width), np.float32)
-    return Launch(
+    return Builtin(
+        method=f"{constants['LANES']} threads a row",
         args=[sums, weight, *[*cotangents, None][:2], *results, rows, *scalars],
         outputs=results,
         grid=blocks,

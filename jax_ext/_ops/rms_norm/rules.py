@@ -5,13 +5,14 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+from jax.sharding import reshard
 
 from jax_ext._base.mesh_types import vary_alike
 from jax_ext._dispatch.op import define_op
 from jax_ext._dispatch.primitives import Results, jvp_through
 from jax_ext._dispatch.residuals import named
 from jax_ext._dispatch.sharding.batches import Batches, mapped_over, with_more_tokens
-from jax_ext._dispatch.sharding.explicit import specs_of
+from jax_ext._dispatch.sharding.explicit import sharding_of
 from jax_ext._dispatch.sharding.rule import Sharding
 from jax_ext._ops.rms_norm.launch import why_unsupported, with_kernel
 from jax_ext._ops.rms_norm.reference import NormParams, with_lax
@@ -39,21 +40,22 @@ def _batch(
     return with_more_tokens(functools.partial(bind_norm, params=params), operands, dims, has_tokens)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _with_backward(params: NormParams, *operands: jax.Array) -> Results:
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _with_backward(params: NormParams, shardings: Any, *operands: jax.Array) -> Results:
     return bind_norm(*operands, params=params)
 
 
-def _forward(params: NormParams, x: jax.Array, weight: jax.Array, *residual: jax.Array) -> Any:
+def _forward(params: NormParams, _: Any, x: jax.Array, weight: jax.Array, *residual: Any) -> Any:
     normed, *sums = bind_norm(x, weight, *residual, params=params)
     sums = named("jax_ext.rms_norm.residual", sums)
     return [normed, *sums], ([*sums, x][0], weight)
 
 
-def _backward(params: NormParams, saved: Results, cotangents: Results) -> tuple[jax.Array, ...]:
-    backward = params._replace(is_backward=True, specs=specs_of(saved))
+def _backward(params: NormParams, shardings: Any, saved: Results, cotangents: Results) -> Any:
+    backward = params._replace(is_backward=True, specs=tuple(x and x.spec for x in shardings[:2]))
     rows, weight = bind_norm(*saved, *cotangents, params=backward)
-    return (rows.astype(cotangents[0].dtype), weight, rows)[: 1 + len(cotangents)]
+    of_residual = (reshard(rows, x) if x else rows for x in shardings[2:])
+    return rows.astype(cotangents[0].dtype), weight, *of_residual
 
 
 _with_backward.defvjp(_forward, _backward)
@@ -64,8 +66,13 @@ def _jvp(
 ) -> Any:
     if params.is_backward:
         raise TypeError("jax_ext.rms_norm has only first derivatives; for others, write it in JAX")
-    norm = mapped_over(batches, functools.partial(_with_backward, params))
-    return jvp_through(norm, primals, tangents)
+
+    def of_element(*operands: jax.Array) -> Results:
+        return _with_backward(
+            params, tuple(sharding_of(jax.typeof(x)) for x in operands), *operands
+        )
+
+    return jvp_through(mapped_over(batches, of_element), primals, tangents)
 
 
 norm_p = define_op(

@@ -12,7 +12,7 @@ from jax_ext._dispatch.primitives import Results
 from jax_ext._gemm.epilogue.function import PIECE_COLUMNS
 from jax_ext._kernel.buffer import Buffer
 from jax_ext._kernel.decorator import kernel
-from jax_ext._kernel.launch import Launch
+from jax_ext._kernel.launch import Builtin, Launch
 from jax_ext._ops.rotary_qkv.reference import RotaryParams
 
 _WARP, _THREADS, _RESIDENT = 32, 256, 2  # The last counts the blocks of a pass that sums.
@@ -51,7 +51,8 @@ def _forward(*operands: Buffer, params: RotaryParams) -> Launch:
     results = [Buffer((*leading, count, size), qkv.dtype) for count in params.counts(heads)]
     constants, blocks = _sides(qkv, heads, positions, params)
     given = positions, frequencies, [*weights, None][0], np.int64(positions.size), params.eps
-    return Launch(
+    return Builtin(
+        method=f"{constants['LANES']} threads a head",
         args=[qkv, *results, *given],
         outputs=results,
         grid=blocks,
@@ -70,7 +71,8 @@ def _backward(*operands: Buffer, params: RotaryParams) -> Launch:
         blocks = min(blocks, _RESIDENT * free_multiprocessors())
         results.append(Buffer((blocks * _THREADS // _WARP, 2, size), np.float32))
     given = positions, frequencies, [*weights, None][0], np.int64(positions.size), params.eps
-    return Launch(
+    return Builtin(
+        method=f"{constants['LANES']} threads a head",
         args=[*[*arrays, None][:4], *[*results, None][:2], *given],
         outputs=results,
         grid=blocks,

@@ -176,6 +176,19 @@ def test_products_that_are_made():
         assert products(jax.value_and_grad(loss, (0, 1))) == count
 
 
+def test_an_inner_jit_may_close_over_arrays():
+    x, w, labels, weights = seeded(16, 30, 8)
+
+    def loss(x, w):
+        return linear_cross_entropy(x, w, labels) @ weights
+
+    merged, apart = (jax.value_and_grad(f, (0, 1)) for f in (jax.jit(loss), loss))
+    assert len(jax_ext.explain(merged, x, w)) == 1
+    assert_near(
+        jax.tree.leaves(jax.jit(merged)(x, w)), [*map(np.float64, jax.tree.leaves(apart(x, w)))]
+    )
+
+
 def test_a_loss_is_used_between_the_passes(capsys):
     x, w, labels, _ = seeded(16, 30, 8)
 

@@ -78,6 +78,8 @@ def test_vmap_is_one_launch_for_each_pass(platform):
     check(mapped, operands)
     text = lower_for_gpu(functools.partial(with_gradients, mapped), *operands)
     assert kernels_in(text) == ["rms_norm", "rms_norm_gradient"] and "while" not in text
+    calls = jax_ext.explain(functools.partial(with_gradients, mapped), *operands)
+    assert [call.operation for call in calls] == ["jax_ext.rms_norm"] * 2
 
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=lambda x: x.name)
@@ -85,6 +87,21 @@ def test_sharded(mesh_platform, kind):
     mesh, specs = grid(kind, mesh_platform), (P("x", "y"), P(), P("x", "y"))
     operands = seeded((4, 8, 64), BF16, np.float32, BF16)
     check(ours, [sharded(mesh, *pair) for pair in zip(operands, specs, strict=True)])
+
+
+@pytest.mark.parametrize(
+    "specs", [(P("x", None, "y"),) * 2, (P("x"), P("x", "y")), (P("x", "y"), P("x")), (P("x"), P())]
+)
+def test_a_gradient_lies_as_its_operand_does(specs):
+    mesh, operands = grid(AxisType.Explicit, "cpu"), seeded((4, 8, 64), BF16, np.float32, BF16)
+    pairs = zip(operands, [specs[0], P(), specs[1]], strict=True)
+
+    def gradients(norm):
+        return jax.jit(jax.grad(lambda *x: sum(jnp.sin(y).sum() for y in norm(*x)), (0, 1, 2)))
+
+    assert_close(
+        gradients(ours)(*(sharded(mesh, *x) for x in pairs)), gradients(plain)(*operands), 2**-6
+    )
 
 
 def test_a_replicated_weight_under_shard_map():

@@ -94,6 +94,8 @@ def test_vmap_is_one_launch_for_each_pass(platform, norms):
     check(mapped, [positions[0], *floats])
     text = lower_for_gpu(functools.partial(with_gradients, mapped), positions[0], *floats)
     assert kernels_in(text) == ["rotary_qkv", "rotary_qkv_gradient"] and "while" not in text
+    calls = jax_ext.explain(functools.partial(with_gradients, mapped), positions[0], *floats)
+    assert [call.operation for call in calls] == ["jax_ext.rotary_qkv"] * 2
 
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=lambda x: x.name)

@@ -28,6 +28,7 @@ struct Input {
                         : kRows == Rows::kGroup ? piece.batch
                                                 : 0;
     if constexpr (kHasColumns) {
+      // A result may replace this array. A piece that counts is read only before its own store.
       return load_packed<kRows == Rows::kSame>(data + row * columns + piece.column);
     } else {
       return Repeated<T>{data[row]};
