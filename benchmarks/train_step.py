@@ -31,8 +31,8 @@ class Job(NamedTuple):
 
 
 JOBS = {
-    "Llama-3-8B": Job(11, 2, {"jax_ext": 1.10, "jax_ext, fp8": 1.40}),
-    "Qwen3-30B-A3B": Job(4, 4, {"jax_ext": 1.7, "jax_ext, fp8": 1.9}),
+    "Llama-3-8B": Job(13, 2, {"jax_ext": 1.10, "jax_ext, fp8": 1.40}),
+    "Qwen3-30B-A3B": Job(5, 4, {"jax_ext": 1.7, "jax_ext, fp8": 1.9}),
 }
 SEQUENCE, PLAIN, COMPILE_TARGET = 4096, "plain JAX", 1.3
 LAST_STEPS = 20  # Curves are compared in means of so many.
@@ -142,12 +142,14 @@ def main() -> None:
         found = everything[title(model)] = in_a_process(
             __file__, model, "--child", "--steps", options.steps
         )
-        if not options.no_torch:
-            script = Path(__file__).with_name("torch_step.py")
-            found["torch.compile"] = in_a_process(script, model, *JOBS[model][:2], SEQUENCE)
-        report(model, found)
-        if options.json:
-            options.json.write_text(json.dumps(everything))
+        try:
+            if not options.no_torch:
+                script = Path(__file__).with_name("torch_step.py")
+                found["torch.compile"] = in_a_process(script, model, *JOBS[model][:2], SEQUENCE)
+        finally:  # PyTorch may not fit.
+            report(model, found)
+            if options.json:
+                options.json.write_text(json.dumps(everything))
 
 
 if __name__ == "__main__":

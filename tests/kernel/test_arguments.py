@@ -310,7 +310,11 @@ class Param:
 
 @pytest.mark.parametrize("library", ["stand-in", "flax"])
 def test_parameter_objects_are_arrays(platform, library):
-    wrap = Param if library == "stand-in" else pytest.importorskip("flax.nnx").Param
+    wrap = (
+        Param
+        if library == "stand-in"
+        else pytest.importorskip("flax.nnx", exc_type=ImportError).Param
+    )
     x, w = map(jnp.asarray, small_operands((8, 16), (2, 16, 16)))
     mesh = jax.sharding.Mesh(jax.devices(platform)[:1], "x")
 

@@ -133,7 +133,15 @@ def test_doctor_on_a_gpu():
 
 
 def test_selftest_reaches_every_public_name():
-    tools = {"CompileError", "GemmConfig", "autotune", "checkpoint_policies", "explain", "testing"}
+    tools = {
+        "CompileError",
+        "GemmConfig",
+        "adopt",
+        "autotune",
+        "checkpoint_policies",
+        "explain",
+        "testing",
+    }
     assert set(jax_ext.__all__) - set(selftest.known_names()) == tools
 
 
