@@ -112,9 +112,12 @@ def run(options: argparse.Namespace) -> None:
         sys.exit("--layers is for a model that starts from random weights; leave it out.")
     config = config._replace(layers=options.layers or config.layers)
     rows, mesh = read_rows(options.text, tokenizer, options.sequence), make_mesh(options, config)
-    jax.set_mesh(mesh)
     say(describe_devices(mesh.size), f"The mesh is {dict(mesh.shape)}.")
+    with jax.set_mesh(mesh):
+        train(options, config, parameters, rows, mesh)
 
+
+def train(options: Any, config: decoder.Config, parameters: Any, rows: Any, mesh: Any) -> None:
     def batch(step: int) -> jax.Array:
         """It depends on the step alone, so a run that resumes sees the same text."""
         chosen = rows[np.random.default_rng(step).integers(len(rows), size=options.batch)]
