@@ -4,6 +4,7 @@ It prints a table, and with --json writes what plot_step.py draws.
 """
 
 import argparse
+import contextlib
 import functools
 import json
 import os
@@ -20,12 +21,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_ext._testing import decoder, steps
+from jax_ext._testing import decoder, steps, timer
 from jax_ext._testing.decoder import ops
 
 
 class Job(NamedTuple):
-    layers: int  # As many as plain JAX fits in 80 GB.
+    layers: int
     batch: int
     targets: dict[str, float]
 
@@ -36,11 +37,12 @@ JOBS = {
 }
 SEQUENCE, PLAIN, COMPILE_TARGET = 4096, "plain JAX", 1.3
 LAST_STEPS = 20  # Curves are compared in means of so many.
+PEER_CALLS = 8
 
 
 def fastest_experts(config: decoder.Config, tokens: int) -> Any:
     """For each of the six products, the fastest of tokamax and of Pallas's settings."""
-    peers = {str(x): grouped_peers.with_pallas(*x) for x in grouped_peers.PALLAS_SETTINGS}
+    peers = {f"Pallas {x}": grouped_peers.with_pallas(*x) for x in grouped_peers.PALLAS_SETTINGS}
     if tokamax := grouped_peers.with_tokamax():
         peers["tokamax"] = tokamax
     rows, products = tokens * config.choices, {}
@@ -51,22 +53,33 @@ def fastest_experts(config: decoder.Config, tokens: int) -> Any:
         (arrays,) = harness.random_inputs([(rows, k), (config.experts, k, n), (rows, n)], most=1)
         chosen = []
         for which in grouped_peers.PASSES:
-            able = {name: x[which] for name, x in peers.items() if runs(x[which], *arrays, sizes)}
-            times = harness.kernel_times(able, [[*arrays, sizes]], rounds=1)
-            chosen.append(able[best := min(times, key=times.__getitem__)])
-            print(f"  {k}x{n} {which}: {best}, {times[best]:.0f} us")
+            times = peers_times({name: x[which] for name, x in peers.items()}, *arrays, sizes)
+            chosen.append(peers[min(times, key=times.__getitem__)][which])
+            print(f"  {k}x{n} {which}, us:", {name: round(us) for name, us in times.items()})
         products[k, n] = ops.grouped(*chosen)
     return functools.partial(
         ops.plain_experts, ragged_dot=lambda x, w, sizes: products[w.shape[1:]](x, w, sizes)
     )
 
 
-def runs(function: Any, *arrays: jax.Array) -> bool:
-    try:
-        jax.jit(function).lower(*arrays)
-    except (ValueError, NotImplementedError):  # A block does not divide its side, or fit.
-        return False
-    return True
+def peers_times(peers: dict[str, Any], *arrays: jax.Array) -> dict[str, float]:
+    """Of those that run, and agree with the first. Mosaic's timer fails on tokamax's JAX."""
+    programs = {}
+    for name, function in peers.items():
+        # A block may not divide its side, or fit.
+        with contextlib.suppress(ValueError, NotImplementedError):
+            programs[name] = jax.jit(function).lower(*arrays).compile()
+    want = jnp.float32(next(iter(programs.values()))(*arrays))
+
+    def turn(program: Any) -> None:
+        jax.block_until_ready([program(*arrays) for _ in range(PEER_CALLS)])
+
+    turns = {
+        name: functools.partial(turn, program)
+        for name, program in programs.items()
+        if jnp.linalg.norm(program(*arrays) - want) < harness.TOLERANCE * jnp.linalg.norm(want)
+    }
+    return {name: us / PEER_CALLS for name, us in timer.medians(turns, timer.wall, 3).items()}
 
 
 def text(count: int, batch: int) -> np.ndarray:
@@ -76,13 +89,16 @@ def text(count: int, batch: int) -> np.ndarray:
     return np.asarray(data[starts + np.arange(SEQUENCE + 1)], np.int32)
 
 
-def in_jax(model: str, curve_steps: int) -> dict[str, Any]:
-    job, ways = JOBS[model], steps.contenders()
+def in_jax(model: str, job: Job, curve_steps: int) -> dict[str, Any]:
+    ways = steps.contenders()
     config = decoder.MODELS[model]._replace(layers=job.layers)
     if config.experts:
         ways[PLAIN] = ways[PLAIN]._replace(experts=fastest_experts(config, job.batch * SEQUENCE))
         jax.clear_caches()
     found = steps.Steps(config, ways, job.batch, SEQUENCE)
+    for name, program in found.programs.items():
+        if ".remat" in program.as_text():
+            print(f"To fit, XLA repeats work in {name}. For a fair race, give fewer --layers.")
     return {
         name: {
             "ms": ms,
@@ -94,14 +110,14 @@ def in_jax(model: str, curve_steps: int) -> dict[str, Any]:
     }
 
 
-def title(model: str) -> str:
-    return f"{model}, {JOBS[model].layers} layers, {JOBS[model].batch * SEQUENCE:,} tokens"
+def title(model: str, job: Job) -> str:
+    return f"{model}, {job.layers} layers, {job.batch * SEQUENCE:,} tokens"
 
 
-def report(model: str, found: dict[str, Any]) -> None:
-    job, plain = JOBS[model], found[PLAIN]
+def report(model: str, job: Job, found: dict[str, Any]) -> None:
+    plain = found[PLAIN]
     flops = decoder.MODELS[model]._replace(layers=job.layers).flops_a_token(SEQUENCE)
-    print(title(model))
+    print(title(model, job))
     for name, own in found.items():
         rate = flops * job.batch * SEQUENCE / own["ms"] / 1e9
         speed = harness.at_least(plain["ms"] / own["ms"], job.targets.get(name))
@@ -131,23 +147,27 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", choices=JOBS, help="default: both")
     parser.add_argument("--steps", type=int, default=200, help="of the loss curves")
+    parser.add_argument("--layers", type=int, help="default: as many as plain JAX fits in 80 GB")
     parser.add_argument("--no-torch", action="store_true")
     parser.add_argument("--json", type=Path)
     parser.add_argument("--child", action="store_true", help=argparse.SUPPRESS)
     options, everything = parser.parse_args(), {}
     for model in options.models or JOBS:
+        job = JOBS[model]._replace(layers=options.layers or JOBS[model].layers)
         if options.child:
             harness.start()
-            return print(json.dumps(in_jax(model, options.steps)))
-        found = everything[title(model)] = in_a_process(
-            __file__, model, "--child", "--steps", options.steps
+            return print(json.dumps(in_jax(model, job, options.steps)))
+        found = everything[title(model, job)] = in_a_process(
+            __file__, model, "--child", "--steps", options.steps, "--layers", job.layers
         )
         try:
             if not options.no_torch:
                 script = Path(__file__).with_name("torch_step.py")
-                found["torch.compile"] = in_a_process(script, model, *JOBS[model][:2], SEQUENCE)
+                found["torch.compile"] = in_a_process(
+                    script, model, job.layers, job.batch, SEQUENCE
+                )
         finally:  # PyTorch may not fit.
-            report(model, found)
+            report(model, job, found)
             if options.json:
                 options.json.write_text(json.dumps(everything))
 
