@@ -35,7 +35,7 @@ def on_cpu(*arguments):
 
 def run_python(*arguments, prefix=(), **options):
     ranks = dict(itertools.pairwise(arguments)).get("--ranks")
-    with seats.taken(ranks) if ranks else contextlib.nullcontext():
+    with seats.taken(int(ranks)) if ranks else contextlib.nullcontext():
         return subprocess.run(
             [*prefix, sys.executable, *map(str, arguments)],
             capture_output=True,
