@@ -1,6 +1,7 @@
 // A chunk's logits. Each partial of a row gives its largest and its sum of exponentials.
 #include "jax_ext/gemm.cuh"
 #include "jax_ext/gemm/epilogue/scalars.h"
+#include "stored.cuh"
 
 using namespace jax_ext::gemm;
 using Tiling = JAX_EXT_GEMM_CONFIG;
@@ -38,9 +39,12 @@ struct Statistics {
 #pragma unroll
     for (int lanes = 1; lanes < 8; lanes *= 2) top = fmaxf(top, __shfl_xor_sync(~0u, top, lanes));
 
+    Eight<float> terms;
     float sum = 0;
 #pragma unroll
-    for (int i = 0; i < kPieceColumns; ++i) sum += scalars::quick_exp2((logits[i] -= top) * kLog2E);
+    for (int i = 0; i < kPieceColumns; ++i) {
+      sum += terms[i] = scalars::quick_exp2((logits[i] -= top) * kLog2E);
+    }
     sum = partial_sum(piece, sum);
     if (SMOOTHS) total = partial_sum(piece, total);
     if (piece.stores_partial) {
@@ -48,15 +52,20 @@ struct Statistics {
       largest[at] = top, exponentials[at] = sum;
       if (SMOOTHS) totals[at] = total;
     }
-    if constexpr (KEEPS) {
-      const int columns = CeilDiv(words, kPieceColumns) * kPieceColumns;
-      piece.store(static_cast<__half*>(distances) + int64_t{piece.row} * columns + piece.column,
-                  logits);
+    const int columns = CeilDiv(words, kPieceColumns) * kPieceColumns;
+    const int64_t place = int64_t{piece.row} * columns + piece.column;
+    if constexpr (EXPONENTIALS) {
+      const float factor = scalars::quick_exp2((top - base_of(top)) * kLog2E);
+#pragma unroll
+      for (float& term : terms.at) term *= factor;
+      piece.store(static_cast<__nv_bfloat16*>(stored) + place, terms);
+    } else if constexpr (KEEPS) {
+      piece.store(static_cast<__half*>(stored) + place, logits);
     }
   }
 
   const int* labels;
-  void* distances;
+  void* stored;
   float *largest, *exponentials, *at_label, *totals;
   int rows, words;
 };

@@ -15,7 +15,7 @@ from jax_ext._dispatch.primitives import Results
 from jax_ext._ops.linear_cross_entropy import loss
 from jax_ext._ops.linear_cross_entropy.loss import LossParams, Statistics
 
-_ROOM_BYTES = 900 << 20
+_ROOM_BYTES = 1010 << 20
 _TILE = 256
 _LEAST_TOKENS = 1536  # A shorter contraction could not hide the sum of the weights' gradient.
 _MOST_ROUNDINGS = 8  # Of that sum in 16 bits. With more chunks, it keeps a byte more.
@@ -60,11 +60,9 @@ def loss_dtype(x: Any) -> Any:
 
 
 def _chunk(tokens: int, room: int) -> int:
-    """Of whole tiles, and so that the first chunk, which has the rest, is not much shorter."""
+    """The fewest chunks of whole tiles, as each passes over the weights. The first has the rest."""
     most = max(_LEAST_TOKENS, room // _TILE * _TILE)
-    size = _TILE * ceil_div(tokens, ceil_div(tokens, most) * _TILE)
-    sizes = range(size, max(size - 3 * _TILE, 0), -_TILE)
-    return next((x for x in sizes if -tokens % x <= x // 3), size)
+    return _TILE * ceil_div(tokens, ceil_div(tokens, most) * _TILE)
 
 
 def _of_chunk(
@@ -91,7 +89,7 @@ def _of_chunk(
     found: dict[str, Any] = {"loss": jnp.where(part, 0, loss.losses(rows, labels, words, params))}
     if params.has_gradients:
         slopes, unit = loss.slopes(rows, labels, cotangent, words, params)
-        of_logits = steps.gradient(logits, columns, slopes, x.dtype, params)
+        of_logits = steps.gradient(logits, columns, slopes, unit, x.dtype, params)
         if "x" in params.results:
             found["x"] = steps.of_tokens(of_logits, w, unit, params)
         if "w" in params.results:

@@ -35,7 +35,7 @@ def logits(
 
 
 def gradient(
-    values: jax.Array, columns: jax.Array, slopes: Slopes, dtype: DType, params: LossParams
+    values: jax.Array, columns: jax.Array, slopes: Slopes, _: Any, dtype: DType, params: LossParams
 ) -> jax.Array:
     largest, factor, shift, at_label = (y[:, None] for y in slopes)
     others = (factor * jnp.exp(values - largest) - shift) * cap_slope(values, params)

@@ -64,6 +64,7 @@ def test_the_smallest(platform, sides):
 def test_tilings(monkeypatch, small_chunks, tiling):
     monkeypatch.setattr("jax_ext._gemm.dense.choose_tiling", lambda *_: tiling)
     check(768, 20_003, 392, **ALL_OPTIONS)
+    check_rows_of_any_size(768, 20_003, 392)
 
 
 @pytest.mark.parametrize(("tokens", "transposed"), [(700, True), (16_000, False), (16_000, True)])
@@ -75,12 +76,13 @@ def test_chunks_add_no_error(platform, small_chunks, tokens, transposed):
 @pytest.mark.parametrize("dtype", [BF16, jnp.float16])
 def test_a_long_sum_keeps_small_terms(dtype):
     sums, term = (
-        launch.added(dtype, True, jnp.float32([3, -3, 0]), 1),
-        jnp.float32([1, 1, 0]) / 4096,
+        launch.added(dtype, True, jnp.float32([3, -3, 0, -np.inf, np.nan]), 1),
+        jnp.float32([1, 1, 0, 1, 1]) / 4096,
     )
     for _ in range(128):
         sums = launch.added(dtype, True, term, 1, *sums)
-    np.testing.assert_array_equal(np.float32(sums[0]), [3 + 1 / 32, -3 + 1 / 32, 0])
+    want = [3 + 1 / 32, -3 + 1 / 32, 0, -np.inf, np.nan]
+    np.testing.assert_array_equal(np.float32(sums[0]), want)
 
 
 def test_float32():
@@ -107,6 +109,32 @@ def test_large_logits_and_certain_labels(platform):
     got, want = jax.jit(with_gradients)(x, w, labels, g), expected(x, w, labels, g)
     np.testing.assert_allclose(got[0], want[0], 1e-5, 1e-3)
     assert_near((want[0], *got[1:]), want)
+
+
+def check_rows_of_any_size(*sides, **options):
+    """Logits lie around 0, far from it, or astride the limit of those stored as exponentials."""
+    x, w, labels, g = seeded(*sides, spread=2)
+    w[0], x[:, 0] = 1, np.resize([0, 0, -200, 0, 90, -45, -39, 35, 0, -10, 60], len(x))
+    g *= np.resize([1, 1, 1e-30, 1, 1e-12], len(x))
+    got = jax.jit(functools.partial(with_gradients, **options))(x, w, labels, g)
+    want = expected(x, w, labels, g, **options)
+    np.testing.assert_allclose(got[0], want[0], 1e-5, 1e-3)
+    assert_near((want[0], *got[1:]), want)
+    errors, sizes = (np.linalg.norm(y[:, 1:], axis=1) for y in (got[1] - want[1], want[1]))
+    assert (errors <= 0.01 * sizes).all()
+
+
+@pytest.mark.parametrize("z_loss", [0, 1e-3])
+def test_rows_of_any_size(platform, z_loss):
+    check_rows_of_any_size(300, 9001, 64, z_loss=z_loss)
+
+
+def test_a_z_loss_that_cancels_the_softmax(platform):
+    x, w, labels, g = seeded(8, 16, 8)
+    w[0], x[:] = 1, [-8, *[0] * 7]
+    options = {"z_loss": float(0.5 / (8 - np.log(16)))}
+    got = jax.jit(functools.partial(with_gradients, **options))(x, w, labels, g)
+    assert_near(got, expected(x, w, labels, g, **options))
 
 
 def test_labels_out_of_range(platform):
