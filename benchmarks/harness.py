@@ -55,6 +55,12 @@ def random_inputs(
     return sets
 
 
+@jax.jit
+def distance(got: jax.Array, want: jax.Array) -> jax.Array:
+    """In norm, as a share of `want`'s."""
+    return jnp.linalg.norm(jnp.float32(got) - want) / jnp.linalg.norm(jnp.float32(want))
+
+
 def kernel_times(
     functions: Mapping[str, Callable[..., Any]],
     sets: Sequence[Inputs],
@@ -68,9 +74,9 @@ def kernel_times(
         for name, f in functions.items()
     }
     if like:
-        want = jnp.float32(programs[like](sets)[0])
+        want = programs[like](sets)[0]
         for name in (name for name in programs if name != but):
-            error = jnp.linalg.norm(programs[name](sets)[0] - want) / jnp.linalg.norm(want)
+            error = distance(programs[name](sets)[0], want)
             assert error < TOLERANCE, f"{name} is off by {error}"
     return timer.medians(programs, functools.partial(timer.cupti, sets=sets), rounds)
 

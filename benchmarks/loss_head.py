@@ -71,11 +71,6 @@ def with_liger(*operands: jax.Array) -> Callable[[], Any]:
     return run
 
 
-@jax.jit
-def distance(got: jax.Array, want: jax.Array) -> jax.Array:
-    return jnp.linalg.norm(jnp.float32(got) - want) / jnp.linalg.norm(jnp.float32(want))
-
-
 def measure(tokens: int, words: int, hidden: int) -> None:
     ((x, w),) = harness.random_inputs([(tokens, hidden), (hidden, words)], most=1)
     operands = x, w * 2 / hidden**0.5, jax.random.randint(jax.random.key(1), (tokens,), 0, words)
@@ -108,7 +103,7 @@ def measure(tokens: int, words: int, hidden: int) -> None:
     for name, call in calls.items():
         got, own = call()
         for x, want in zip(map(jnp.from_dlpack, own), gradients, strict=True):
-            error = distance(x if x.shape == want.shape else x.T, want)
+            error = harness.distance(x if x.shape == want.shape else x.T, want)
             assert name == PRODUCTS or (abs(float(got) / loss - 1) < 1e-3 and error < 0.03), name
     times = timer.medians(calls, timer.wall, 5)
     print(f"{tokens}x{words}x{hidden}")

@@ -4,6 +4,7 @@ torch_step.py MODEL LAYERS BATCH SEQUENCE
 """
 
 import json
+import os
 import sys
 import time
 from typing import Any
@@ -86,6 +87,7 @@ def loss(x: Any, scale: Any, head: Any, labels: Any, eps: float) -> Any:
 
 
 def main(name: str, count: int, batch: int, sequence: int) -> None:
+    os.environ.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")  # Memory is tight.
     torch.set_default_device("cuda")
     c = MODELS[name]._replace(layers=count)
     layers = [parameters(c) for _ in range(count)]

@@ -4,8 +4,7 @@ It prints a table, and with --json writes what plot_step.py draws.
 """
 
 import argparse
-import contextlib
-import functools
+import itertools
 import json
 import os
 import subprocess
@@ -15,14 +14,11 @@ import tempfile
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import grouped_peers
+import fastest_experts
 import harness
-import jax
-import jax.numpy as jnp
 import numpy as np
 
-from jax_ext._testing import decoder, steps, timer
-from jax_ext._testing.decoder import ops
+from jax_ext._testing import decoder, steps
 
 
 class Job(NamedTuple):
@@ -36,50 +32,7 @@ JOBS = {
     "Qwen3-30B-A3B": Job(5, 4, {"jax_ext": 1.7, "jax_ext, fp8": 1.9}),
 }
 SEQUENCE, PLAIN, COMPILE_TARGET = 4096, "plain JAX", 1.3
-LAST_STEPS = 20  # Curves are compared in means of so many.
-PEER_CALLS = 8
-
-
-def fastest_experts(config: decoder.Config, tokens: int) -> Any:
-    """For each of the six products, the fastest of tokamax and of Pallas's settings."""
-    peers = {f"Pallas {x}": grouped_peers.with_pallas(*x) for x in grouped_peers.PALLAS_SETTINGS}
-    if tokamax := grouped_peers.with_tokamax():
-        peers["tokamax"] = tokamax
-    rows, products = tokens * config.choices, {}
-    sizes = jnp.asarray(
-        np.random.default_rng(0).multinomial(rows, [1 / config.experts] * config.experts)
-    )
-    for k, n in [(config.hidden, 2 * config.width), (config.width, config.hidden)]:
-        (arrays,) = harness.random_inputs([(rows, k), (config.experts, k, n), (rows, n)], most=1)
-        chosen = []
-        for which in grouped_peers.PASSES:
-            times = peers_times({name: x[which] for name, x in peers.items()}, *arrays, sizes)
-            chosen.append(peers[min(times, key=times.__getitem__)][which])
-            print(f"  {k}x{n} {which}, us:", {name: round(us) for name, us in times.items()})
-        products[k, n] = ops.grouped(*chosen)
-    return functools.partial(
-        ops.plain_experts, ragged_dot=lambda x, w, sizes: products[w.shape[1:]](x, w, sizes)
-    )
-
-
-def peers_times(peers: dict[str, Any], *arrays: jax.Array) -> dict[str, float]:
-    """Of those that run, and agree with the first. Mosaic's timer fails on tokamax's JAX."""
-    programs = {}
-    for name, function in peers.items():
-        # A block may not divide its side, or fit.
-        with contextlib.suppress(ValueError, NotImplementedError):
-            programs[name] = jax.jit(function).lower(*arrays).compile()
-    want = jnp.float32(next(iter(programs.values()))(*arrays))
-
-    def turn(program: Any) -> None:
-        jax.block_until_ready([program(*arrays) for _ in range(PEER_CALLS)])
-
-    turns = {
-        name: functools.partial(turn, program)
-        for name, program in programs.items()
-        if jnp.linalg.norm(program(*arrays) - want) < harness.TOLERANCE * jnp.linalg.norm(want)
-    }
-    return {name: us / PEER_CALLS for name, us in timer.medians(turns, timer.wall, 3).items()}
+MEAN_STEPS = 20  # Curves are compared in means of so many.
 
 
 def text(count: int, batch: int) -> np.ndarray:
@@ -89,12 +42,11 @@ def text(count: int, batch: int) -> np.ndarray:
     return np.asarray(data[starts + np.arange(SEQUENCE + 1)], np.int32)
 
 
-def in_jax(model: str, job: Job, curve_steps: int) -> dict[str, Any]:
+def in_jax(model: str, job: Job, curve_steps: int, peers: list[list[str]]) -> dict[str, Any]:
     ways = steps.contenders()
     config = decoder.MODELS[model]._replace(layers=job.layers)
     if config.experts:
-        ways[PLAIN] = ways[PLAIN]._replace(experts=fastest_experts(config, job.batch * SEQUENCE))
-        jax.clear_caches()
+        ways[PLAIN] = ways[PLAIN]._replace(experts=fastest_experts.layer(config, peers))
     found = steps.Steps(config, ways, job.batch, SEQUENCE)
     for name, program in found.programs.items():
         if ".remat" in program.as_text():
@@ -127,10 +79,14 @@ def report(model: str, job: Job, found: dict[str, Any]) -> None:
             ratio = own["compile"] / plain["compile"]
             print(f"    over plain JAX's: {ratio:.2f} {harness.below(ratio, COMPILE_TARGET)}")
         if curve := own.get("losses"):
-            means = [
-                np.mean(curve[at : at + LAST_STEPS]) for at in range(0, len(curve), LAST_STEPS)
-            ]
-            print(f"    first loss {curve[0]:.4f}, and then means of {np.round(means, 3)}")
+            print(f"    first loss {curve[0]:.4f}, and then means of {means(curve).round(3)}")
+        if name in job.targets:
+            gap = abs(means(curve) / means(plain["losses"]) - 1).max()
+            print(f"    those differ from plain JAX's by at most {gap:.1%}", flush=True)
+
+
+def means(curve: list[float]) -> np.ndarray:
+    return np.array([np.mean(x) for x in itertools.batched(curve, MEAN_STEPS)])
 
 
 def in_a_process(*arguments: object) -> Any:
@@ -139,7 +95,7 @@ def in_a_process(*arguments: object) -> Any:
         settings = os.environ | {"JAX_EXT_CACHE_DIR": cache, "XLA_CLIENT_MEM_FRACTION": "0.95"}
         command = [sys.executable, *map(str, arguments)]
         *notes, last = subprocess.check_output(command, env=settings, text=True).splitlines()
-    print(*notes, sep="\n")
+    print(*notes, sep="\n", flush=True)
     return json.loads(last)
 
 
@@ -150,16 +106,18 @@ def main() -> None:
     parser.add_argument("--layers", type=int, help="default: as many as plain JAX fits in 80 GB")
     parser.add_argument("--no-torch", action="store_true")
     parser.add_argument("--json", type=Path)
-    parser.add_argument("--child", action="store_true", help=argparse.SUPPRESS)
+    parser.add_argument("--child", type=json.loads, help=argparse.SUPPRESS)
     options, everything = parser.parse_args(), {}
     for model in options.models or JOBS:
         job = JOBS[model]._replace(layers=options.layers or JOBS[model].layers)
-        if options.child:
+        if options.child is not None:
             harness.start()
-            return print(json.dumps(in_jax(model, job, options.steps)))
-        found = everything[title(model, job)] = in_a_process(
-            __file__, model, "--child", "--steps", options.steps, "--layers", job.layers
-        )
+            return print(json.dumps(in_jax(model, job, options.steps, options.child)))
+        peers = []
+        if decoder.MODELS[model].experts:
+            peers = in_a_process(fastest_experts.__file__, model, job.batch * SEQUENCE)
+        flags = "--steps", options.steps, "--layers", job.layers, "--child", json.dumps(peers)
+        found = everything[title(model, job)] = in_a_process(__file__, model, *flags)
         try:
             if not options.no_torch:
                 script = Path(__file__).with_name("torch_step.py")
