@@ -112,6 +112,8 @@ def gradient(
 ) -> Gradient:
     factors = is_left = None
     if _storage(dtype, params)["EXPONENTIALS"]:
+        # Each fusion might round a factor that cancels in its own way.
+        slopes = lax.optimization_barrier(slopes)
         factors = slopes.factor * jnp.exp(-slopes.largest)
         is_masked = (slopes.factor == 0) & (slopes.at_label == 0)
         at_label = jnp.where(is_masked, 0, slopes.at_label / factors)
@@ -193,7 +195,7 @@ def added(dtype: DType, is_long: bool, y: jax.Array, scale: jax.Array, *sums: ja
         total += lax.bitcast_convert_type(before, np.float32)
     rounded = total.astype(dtype)
     lost = (bits(total) - bits(rounded) + (1 << shift - 1) >> shift).clip(-128, 127)
-    return [rounded, lost.astype(np.int8)][: 1 + is_long]
+    return [rounded, jnp.where(jnp.isnan(total), 0, lost).astype(np.int8)][: 1 + is_long]
 
 
 def _add(dense: Dense, a: Any, b: Any, scale: Any, sums: Sequence[Any], is_long: bool) -> Results:

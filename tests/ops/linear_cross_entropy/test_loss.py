@@ -76,7 +76,7 @@ def test_chunks_add_no_error(platform, small_chunks, tokens, transposed):
 @pytest.mark.parametrize("dtype", [BF16, jnp.float16])
 def test_a_long_sum_keeps_small_terms(dtype):
     sums, term = (
-        launch.added(dtype, True, jnp.float32([3, -3, 0, -np.inf, np.nan]), 1),
+        launch.added(dtype, True, jnp.float32([3, -3, 0, -np.inf, -np.nan]), 1),
         jnp.float32([1, 1, 0, 1, 1]) / 4096,
     )
     for _ in range(128):
@@ -130,11 +130,10 @@ def test_rows_of_any_size(platform, z_loss):
 
 
 def test_a_z_loss_that_cancels_the_softmax(platform):
-    x, w, labels, g = seeded(8, 16, 8)
-    w[0], x[:] = 1, [-8, *[0] * 7]
-    options = {"z_loss": float(0.5 / (8 - np.log(16)))}
-    got = jax.jit(functools.partial(with_gradients, **options))(x, w, labels, g)
-    assert_near(got, expected(x, w, labels, g, **options))
+    x, w, labels, g = seeded(8, 2, 8)
+    w[0], x[:] = [1, 4], [-8, *[0] * 7]
+    got = jax.jit(functools.partial(with_gradients, z_loss=1 / 16))(x, w, labels, g)
+    assert_near(got, expected(x, w, labels, g, z_loss=1 / 16), 0.01)
 
 
 def test_labels_out_of_range(platform):

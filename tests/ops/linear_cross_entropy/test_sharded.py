@@ -30,14 +30,14 @@ SPLITS = {
 }
 
 
-def run_on(mesh, head, tokens, weights, step=with_gradients):
+def run_on(mesh, head, tokens, weights, step=with_gradients, options=ALL_OPTIONS):
     specs = tokens, weights, tokens, tokens
     operands = [sharded(mesh, *pair) for pair in zip(OPERANDS, specs, strict=True)]
     results = tuple(NamedSharding(mesh, spec) for spec in (tokens, tokens, weights))
     with jax.set_mesh(mesh if mesh.explicit_axes else None):
         program = jax.jit(functools.partial(step, head=head), out_shardings=results)
         compiled = program.lower(*operands).compile()
-        assert_near(compiled(*operands), expected(*OPERANDS, **ALL_OPTIONS), 0.008)
+        assert_near(compiled(*operands), expected(*OPERANDS, **options), 0.008)
     return compiled
 
 
@@ -52,17 +52,19 @@ def test_under_jit(mesh_platform, kind, split):
         )
 
 
-@pytest.mark.parametrize("check_vma", [True, False])
-def test_under_shard_map(mesh_platform, check_vma):
+@pytest.mark.parametrize(
+    ("check_vma", "options"), [(True, ALL_OPTIONS), (False, ALL_OPTIONS), (True, {})]
+)
+def test_under_shard_map(mesh_platform, check_vma, options):
     mesh, (tokens, weights) = grid(AxisType.Auto, mesh_platform), SPLITS["tokens and words"]
     head = jax.shard_map(
-        functools.partial(jax_ext.linear_cross_entropy, axis_name="y", **ALL_OPTIONS),
+        functools.partial(jax_ext.linear_cross_entropy, axis_name="y", **options),
         mesh=mesh,
         in_specs=(tokens, weights, tokens),
         out_specs=tokens,
         check_vma=check_vma,
     )
-    run_on(mesh, head, tokens, weights)
+    run_on(mesh, head, tokens, weights, options=options)
 
 
 def test_gradients_within_a_shard_map_take_three_products():
