@@ -1,6 +1,7 @@
 """Across simulated hosts, whose ranks are processes that take turns on the GPU."""
 
 import functools
+import itertools
 import os
 import re
 import subprocess
@@ -310,6 +311,22 @@ def test_more_than_eight_ranks_on_a_host(run_ranks):
 @pytest.mark.parametrize("case", gin_cases.CASES, ids=lambda case: case.__name__)
 def test_a_kernel_with_gin_runs_within_a_host(case):
     case(world())
+
+
+def new_calls_behind_new_kernels():
+    """In one group, and in pairs that share no collective."""
+    for size, count in itertools.product({2, jax.device_count()}, range(1, 9)):
+        devices = jax.devices()[: jax.device_count() // size * size]
+        mesh = jax.sharding.Mesh(np.reshape(devices, (-1, size)), ("y", "x"))
+        x = whole_numbers(count, (mesh.size, size, count), np.int16, 999)
+        run = per_rank(mesh, lambda x, n=count: gin_cases.trade(x + n), jax.P(("y", "x")))
+        traded = x.reshape(-1, size, size, count).swapaxes(1, 2).reshape(x.shape)
+        assert_shards(run(x), traded + count)
+
+
+@pytest.mark.several_gpus
+def test_ranks_of_one_process_meet_while_xla_loads_their_kernels(run_alone):
+    run_alone(new_calls_behind_new_kernels, JAX_EXT_TIMEOUT_S="20")
 
 
 @pytest.mark.parametrize("case", gin_cases.CASES[:2], ids=lambda case: case.__name__)
