@@ -127,7 +127,9 @@ def _intercept(root: Any, fp8: InFp8, method: Any, args: Any, kwargs: Any, conte
     layer = context.module
     is_call = context.method_name == "__call__" and layer.scope
     hooks = _hooks(layer, layer.path[len(root) :], fp8) if is_call else {}
-    before = {name: getattr(layer, name) for name in hooks}
+    held = {name: getattr(layer, name) for name in hooks}
+    # A hook may be another thread's, which must not outlast its call.
+    before = {name: _HOOKS[name][0][-1] if isinstance(x, _Hook) else x for name, x in held.items()}
     vars(layer).update(hooks)
     try:
         return method(*args, **kwargs)

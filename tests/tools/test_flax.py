@@ -2,6 +2,7 @@
 
 import functools
 import pickle
+import threading
 
 import flax.linen as nn
 import jax
@@ -165,6 +166,30 @@ def test_every_way_to_call_a_linen_model():
     assert isinstance(adopted.apply(parameters, X), list)
     assert products(lambda x: adopted.apply(parameters, x, method=Parts.encode)) == [True]
     assert products(lambda x: adopt(bound).encode(x) + bound.encode(x)) == [False]
+
+
+def test_calls_in_two_threads_leave_a_bound_original_alone():
+    """The second starts during the first, and ends after it."""
+    entered = threading.Event()
+
+    class Waiting(nn.Dense):
+        def __call__(self, meanwhile):
+            return meanwhile()
+
+    class Model(nn.Module):
+        def setup(self):
+            self.layer = Waiting(HIDDEN)
+
+        def __call__(self, meanwhile):
+            return self.layer(meanwhile)
+
+    bound, ended = Model().bind({}), threading.Event()
+    adopted = adopt(bound, fp8=True)
+    second = threading.Thread(target=adopted, args=[lambda: (entered.set(), ended.wait(10))])
+    assert adopted(lambda: second.start() or entered.wait(10))
+    ended.set()
+    second.join()
+    assert bound.layer.dot_general in (None, jax.lax.dot_general)
 
 
 def test_a_layer_keeps_a_product_of_ours_that_it_chose():
