@@ -1,11 +1,15 @@
 """A function's equations, with the bodies of its calls in their place."""
 
-from collections.abc import Callable, Iterator, Sequence
+import weakref
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 from jax.extend.core import Jaxpr, JaxprEqn, Var, jaxprs_in_params
+from jax.interpreters import mlir
 
 from jax_ext._base import compat
+
+type Program = tuple[list[JaxprEqn], list[Any]]  # The equations and the results.
 
 _CALLS = ("jit", "closed_call", "eval_jaxpr", "custom_jvp_call", "custom_vjp_call")
 
@@ -49,3 +53,38 @@ def inlined(
         else:
             yield own
         names.update(zip(equation.outvars, outputs, strict=True))
+
+
+def join_pairs(
+    kind_of: Callable[[JaxprEqn], Hashable], join: Callable[[Program], Program | None]
+) -> None:
+    """Has JAX lower any `join(program)` in place of a function with two kinds of equations.
+
+    The others' kind is None. The program has the bodies of the calls that hold either.
+    """
+    known = weakref.WeakKeyDictionary[Jaxpr, frozenset[Hashable]]()
+
+    def kinds_in(jaxpr: Jaxpr) -> frozenset[Hashable]:
+        if jaxpr not in known:
+            bodies = filter(None, (body_of(x, with_constants=True) for x in jaxpr.eqns))
+            own = frozenset(map(kind_of, jaxpr.eqns)) - {None}
+            known[jaxpr] = own.union(*map(kinds_in, bodies))
+        return known[jaxpr]
+
+    def lower(equations: compat.Equations, jaxpr: Jaxpr, values: Sequence[Any]) -> Any:
+        if len(kinds_in(jaxpr)) < 2:
+            return None
+        names, constants = dict[Var, Any](), dict[Any, tuple[Var, Any]]()
+
+        def constant(value: Any, aval: Any) -> Var:
+            return constants.setdefault((id(value), aval), (Var(aval), value))[0]
+
+        flat = [*inlined(jaxpr, names, lambda _, body: bool(kinds_in(body)), None, constant)]
+        if not (joined := join((flat, renamed(jaxpr.outvars, names)))):
+            return None
+        inputs = [*jaxpr.constvars, *jaxpr.invars, *(x for x, _ in constants.values())]
+        values = [*values, *(mlir.ir_constant(y, aval=x.aval) for x, y in constants.values())]
+        whole = jaxpr.replace(constvars=[], invars=inputs, outvars=joined[1], eqns=joined[0])
+        return equations.lower(whole, values)
+
+    compat.around_equations(lower)

@@ -1,9 +1,29 @@
 // Adds a residual, if there is one, and normalises the rounded sums.
 #include "rows.cuh"
+#if QUANTIZES
+#include "../fp8/patch.cuh"
+
+// From the rounded values, for the bits that the quantiser would give. Half a warp has a block.
+__device__ __forceinline__ void quantize(Eight<float> eight, const Row& row, int item, uint2* bytes,
+                                         float* scales) {
+#pragma unroll
+  for (float& x : eight.at) x = T(x);
+  float largest = largest_of(eight);
+#pragma unroll
+  for (int distance = 1; distance < 16; distance *= 2) {
+    largest = larger(largest, __shfl_xor_sync(~0u, largest, distance));
+  }
+  const float scale = scale_for<POWER_OF_TWO ? 23 : 0>(largest);
+  if (!row.has(item)) return;
+  const int64_t at = row.index * PIECES + row.piece(item);
+  bytes[at] = to_e4m3(eight, scalars::quick_inverse(scale));
+  if (at % 16 == 0) scales[at / 16] = scale;
+}
+#endif
 
 extern "C" __global__ void __launch_bounds__(THREADS)
     jax_ext_rms_norm(const T* x, const Weight* weight, const Sum* residual, T* normed, Sum* sums,
-                     int64_t rows, float inverse_width, float eps) {
+                     uint2* bytes, float* scales, int64_t rows, float inverse_width, float eps) {
   const Row row = row_at(blockIdx.x, rows);
   Packed<T> terms[kItems];
   Packed<Sum> others[kItems];
@@ -32,6 +52,9 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     const Eight<float> weights = floats(Row{0, true}.load<false>(weight, item));
 #pragma unroll
     for (int i = 0; i < 8; ++i) values[item][i] = values[item][i] * scale * weights[i];
-    row.store(normed, item, values[item]);
+    if (!QUANTIZES || normed) row.store(normed, item, values[item]);
+#if QUANTIZES
+    quantize(values[item], row, item, bytes, scales);
+#endif
   }
 }

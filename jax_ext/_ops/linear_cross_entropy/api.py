@@ -11,21 +11,21 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
-from jax_ext._base import compat
 from jax_ext._base.coercion import as_int32, boolean, integer, promoted
 from jax_ext._base.mesh_types import check_summed, vary_alike
 from jax_ext._base.numerics import default_precision
+from jax_ext._dispatch.inlining import join_pairs
 from jax_ext._dispatch.residuals import with_named_results
 from jax_ext._dispatch.sharding.explicit import not_reduced
 from jax_ext._ops.collectives.leaves import split_axes
 from jax_ext._ops.linear_cross_entropy.loss import IGNORED, OUT_OF_RANGE, LossParams, Vocabulary
-from jax_ext._ops.linear_cross_entropy.merging import lower_merged
+from jax_ext._ops.linear_cross_entropy.merging import is_backward, with_merged_passes
 from jax_ext._ops.linear_cross_entropy.rules import bind_loss
 
 _NAME = "linear_cross_entropy"
 _MOST_WORDS = 2**31 - 2**16
 
-compat.around_equations(lower_merged)
+join_pairs(is_backward, with_merged_passes)
 
 
 @with_named_results

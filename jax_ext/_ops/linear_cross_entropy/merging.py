@@ -4,53 +4,26 @@ That saves one product in four. It needs a cotangent that does not depend on the
 mean or a weighted sum does not.
 """
 
-import weakref
-from collections.abc import Sequence
 from typing import Any
 
-from jax.extend.core import Jaxpr, JaxprEqn, Var
-from jax.interpreters import mlir
+from jax.extend.core import JaxprEqn, Var
 
 from jax_ext._base import compat
-from jax_ext._dispatch import inlining
+from jax_ext._dispatch.inlining import Program
 from jax_ext._ops.linear_cross_entropy.rules import loss_p
 
-_passes = weakref.WeakKeyDictionary[Jaxpr, frozenset[bool]]()
+
+def is_backward(equation: JaxprEqn) -> bool | None:
+    """None for another operation."""
+    return equation.params["params"].has_gradients if equation.primitive is loss_p else None
 
 
-def lower_merged(equations: compat.Equations, jaxpr: Jaxpr, values: Sequence[Any]) -> Any:
-    """The results, or None to leave the function as it is."""
-    if len(_passes_in(jaxpr)) < 2:
-        return None
-    names, constants = dict[Var, Any](), dict[Any, tuple[Var, Any]]()
-
-    def constant(value: Any, aval: Any) -> Var:
-        return constants.setdefault((id(value), aval), (Var(aval), value))[0]
-
-    flat = inlining.inlined(jaxpr, names, lambda _, body: bool(_passes_in(body)), None, constant)
-    merged = written = [*flat]
-    for backward in filter(_is_backward, written):
+def with_merged_passes(program: Program) -> Program | None:
+    merged = written = program[0]
+    for backward in filter(is_backward, written):
         forward = next((x for x in merged if _is_forward_of(x, backward)), None)
         merged = (forward and _merged(merged, forward, backward)) or merged
-    if merged is written:
-        return None
-    inputs, results = [*jaxpr.constvars, *jaxpr.invars], inlining.renamed(jaxpr.outvars, names)
-    for variable, value in constants.values():
-        inputs, values = [*inputs, variable], [*values, mlir.ir_constant(value, aval=variable.aval)]
-    whole = jaxpr.replace(constvars=[], invars=inputs, outvars=results, eqns=merged)
-    return equations.lower(whole, values)
-
-
-def _passes_in(jaxpr: Jaxpr) -> frozenset[bool]:
-    if jaxpr not in _passes:
-        own = frozenset(_is_backward(x) for x in jaxpr.eqns if x.primitive is loss_p)
-        bodies = (inlining.body_of(x, with_constants=True) for x in jaxpr.eqns)
-        _passes[jaxpr] = own.union(*map(_passes_in, filter(None, bodies)))
-    return _passes[jaxpr]
-
-
-def _is_backward(equation: JaxprEqn) -> bool:
-    return equation.primitive is loss_p and equation.params["params"].has_gradients
+    return None if merged is written else (merged, program[1])
 
 
 def _is_forward_of(equation: JaxprEqn, backward: JaxprEqn) -> bool:

@@ -10,10 +10,14 @@ from jax.typing import ArrayLike
 
 from jax_ext._base.coercion import as_floats
 from jax_ext._base.mesh_types import check_summed
+from jax_ext._dispatch.inlining import join_pairs
 from jax_ext._dispatch.residuals import with_named_results
 from jax_ext._dispatch.sharding.explicit import not_reduced
+from jax_ext._ops.rms_norm.quantizing import kind_of, with_quantizing_norms
 from jax_ext._ops.rms_norm.reference import NormParams
 from jax_ext._ops.rms_norm.rules import bind_norm
+
+join_pairs(kind_of, with_quantizing_norms)
 
 
 @with_named_results

@@ -14,6 +14,7 @@ from jax_ext._gemm.launch import padded_to
 from jax_ext._kernel.buffer import Buffer
 from jax_ext._kernel.decorator import kernel
 from jax_ext._kernel.launch import Builtin, Launch
+from jax_ext._ops.fp8.kernels.arrays import new_scaled
 from jax_ext._ops.rms_norm.reference import NormParams
 
 _MOST_WIDTH, _MOST_LANES = 16384, 512
@@ -31,33 +32,42 @@ def why_unsupported(*operands: Any, params: NormParams) -> str | None:
 def with_kernel(*operands: jax.Array, params: NormParams) -> Results:
     (x, weight, *_), width = operands, operands[1].size
     arrays = [padded_to(y.reshape(-1, width), PIECE_COLUMNS) for y in operands]
-    run = _backward if params.is_backward else _forward
-    found = [y[:, :width] for y in run(*arrays, scalars=(1 / width, params.eps))]
+    scalars = 1 / width, params.eps
     if params.is_backward:
-        return [found[0].reshape(x.shape), found[1].sum(0).astype(weight.dtype)]
-    return [y.reshape(x.shape) for y in found]
+        dx, parts = (y[:, :width] for y in _backward(*arrays, scalars=scalars))
+        return [dx.reshape(x.shape), parts.sum(0).astype(weight.dtype)]
+    found = _forward(*arrays, scalars=scalars, params=params)
+    return [y[:, :width].reshape(*x.shape[:-1], -1) for y in found]
 
 
-def _constants(x: Buffer, weight: Buffer, sums: Buffer, adds: bool) -> dict[str, Any]:
+def _constants(
+    x: Buffer, weight: Buffer, sums: Buffer, adds: bool, least: int = 1
+) -> dict[str, Any]:
     """Two pieces a thread keep enough loads in flight, and leave it few registers to hold."""
     pieces = weight.size // PIECE_COLUMNS
-    lanes = min(ceil_div(pieces, 2), _MOST_LANES)
+    lanes = min(max(ceil_div(pieces, 2), least), _MOST_LANES)
     lanes = 32 * ceil_div(lanes, 32) if lanes > 32 else 1 << (lanes - 1).bit_length()
     sides = {"PIECES": pieces, "LANES": lanes, "THREADS": lanes * max(256 // lanes, 1)}
     return sides | {"T": x.dtype, "Weight": weight.dtype, "Sum": sums.dtype, "ADDS": adds}
 
 
 @kernel(KERNELS / "rms_norm/forward.cu", name="jax_ext_rms_norm")
-def _forward(x: Buffer, weight: Buffer, *residual: Buffer, scalars: Any) -> Launch:
-    results = [Buffer(x.shape, y.dtype) for y in (x, *residual)]
-    constants = _constants(x, weight, results[-1], bool(residual))
+def _forward(
+    x: Buffer, weight: Buffer, *residual: Buffer, scalars: Any, params: NormParams
+) -> Launch:
+    normed, *sums = (Buffer(x.shape, y.dtype) for y in (x, *residual))
+    pair = new_scaled(x.shape) if params.fp8 else (None, None)
+    # Half a warp finds a block's scale.
+    constants = _constants(x, weight, [*sums, x][0], bool(sums), 16 if params.fp8 else 1)
+    arrays = [*residual, None][0], normed if params.has_floats else None, [*sums, None][0], *pair
     return Builtin(
-        method=f"{constants['LANES']} threads a row",
-        args=[x, weight, [*residual, None][0], *[*results, None][:2], x.shape[0], *scalars],
-        outputs=results,
+        method=f"{constants['LANES']} threads a row{', quantising' * bool(params.fp8)}",
+        args=[x, weight, *arrays, x.shape[0], *scalars],
+        outputs=params.forward_results(normed, sums, pair),
         grid=ceil_div(x.shape[0] * constants["LANES"], constants["THREADS"]),
         block=constants["THREADS"],
-        constants=constants,
+        constants=constants
+        | {"QUANTIZES": bool(params.fp8), "POWER_OF_TWO": params.fp8 == "power_of_two"},
     )
 
 

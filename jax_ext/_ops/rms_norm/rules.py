@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from jax.sharding import reshard
 
 from jax_ext._base.mesh_types import vary_alike
@@ -14,6 +15,7 @@ from jax_ext._dispatch.residuals import named
 from jax_ext._dispatch.sharding.batches import Batches, mapped_over, with_more_tokens
 from jax_ext._dispatch.sharding.explicit import sharding_of
 from jax_ext._dispatch.sharding.rule import Sharding
+from jax_ext._ops.fp8.formats import E4M3, OF_ROWS, scales_shape
 from jax_ext._ops.rms_norm.launch import why_unsupported, with_kernel
 from jax_ext._ops.rms_norm.reference import NormParams, with_lax
 
@@ -23,12 +25,17 @@ def bind_norm(*operands: jax.Array, params: NormParams) -> Results:
 
 
 def _results(x: Any, weight: Any, *rest: Any, params: NormParams) -> Any:
-    return [x, weight] if params.is_backward else [x, *rest]
+    if params.is_backward:
+        return [x, weight]
+    sides = (x.shape, E4M3), (scales_shape(x.shape, OF_ROWS), np.float32)
+    return params.forward_results(x, rest, [jax.ShapeDtypeStruct(*y) for y in sides])
 
 
 def _rule(_: Any, __: Any, *rest: Any, params: NormParams) -> str:
-    others = ", ... _" * len(rest)
-    return f"... _, _{others} -> ... _{', _ +...' if params.is_backward else others}"
+    rows, others = "... _", ["... _"] * len(rest)
+    forward = params.forward_results(rows, others, [rows] * 2)
+    results = [rows, "_ +..."] if params.is_backward else forward
+    return f"{', '.join([rows, '_', *others])} -> {', '.join(results)}"
 
 
 def _batch(

@@ -59,7 +59,7 @@ struct alignas(Eight<T>) Packed {
   uint32_t words[2 * sizeof(T)];
 };
 
-// Reads memory that the kernel does not write, from a multiple of 8 elements. What is read `kOnce`
+// Reads from a multiple of 8 elements, which the kernel has not written. What is read `kOnce`
 // should not take room in the caches.
 template <bool kOnce, typename T>
 __device__ __forceinline__ Packed<T> load_packed(const T* from) {
