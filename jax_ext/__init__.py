@@ -26,6 +26,7 @@ from jax_ext._ops.collectives.varying import pvary
 from jax_ext._ops.gated_matmul.api import gated_matmul
 from jax_ext._ops.gated_matmul.mlp import gated_mlp
 from jax_ext._ops.gemm.api import gemm
+from jax_ext._ops.linear_cross_entropy.api import linear_cross_entropy
 from jax_ext._ops.matmul.api import matmul
 from jax_ext._ops.matmul.general import dot_general, einsum
 from jax_ext._ops.overlap.api import (
@@ -44,7 +45,10 @@ from jax_ext._ops.psum_rms_norm.api import psum_rms_norm
 from jax_ext._ops.ragged_all_to_all.api import ragged_all_to_all
 from jax_ext._ops.ragged_dot.api import ragged_dot
 from jax_ext._ops.ragged_dot.general import ragged_dot_general
+from jax_ext._ops.rms_norm.api import rms_norm
+from jax_ext._ops.rotary_qkv.api import rotary_qkv
 from jax_ext._tools.autotune import autotune
+from jax_ext._tools.flax_models import adopt
 
 __all__ = [
     "Buffer",
@@ -57,6 +61,7 @@ __all__ = [
     "Shared",
     "Team",
     "TensorMap",
+    "adopt",
     "all_gather",
     "all_gather_matmul",
     "all_gather_start",
@@ -75,6 +80,7 @@ __all__ = [
     "gemm",
     "host_empty",
     "kernel",
+    "linear_cross_entropy",
     "matmul",
     "matmul_psum_scatter",
     "memory_stats",
@@ -97,6 +103,8 @@ __all__ = [
     "ragged_all_to_all",
     "ragged_dot",
     "ragged_dot_general",
+    "rms_norm",
+    "rotary_qkv",
     "start",
     "symmetric",
     "testing",

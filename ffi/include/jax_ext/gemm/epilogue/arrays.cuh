@@ -28,6 +28,7 @@ struct Input {
                         : kRows == Rows::kGroup ? piece.batch
                                                 : 0;
     if constexpr (kHasColumns) {
+      // A result may replace this array. A piece that counts is read only before its own store.
       return load_packed<kRows == Rows::kSame>(data + row * columns + piece.column);
     } else {
       return Repeated<T>{data[row]};
@@ -37,7 +38,8 @@ struct Input {
   // Brings a tile to L2. A load from memory would outlast a step of the main loop.
   __device__ __forceinline__ void prefetch(const Work& work, int down, int across,
                                            int columns) const {
-    if constexpr (kRows == Rows::kSame && kHasColumns && sizeof(T) > 1) {
+    if constexpr (kRows == Rows::kSame && kHasColumns) {
+      if (sizeof(T) == 1 && (columns | work.column | across) % 16) return;  // It takes 16 bytes.
       const T* row = data + int64_t{work.row} * columns + work.column;
       const int bytes = CeilDiv(across, kPieceColumns) * sizeof(Eight<T>);
 #pragma unroll 1
