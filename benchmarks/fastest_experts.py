@@ -60,6 +60,8 @@ def _fastest(rows: int, experts: int, k: int, n: int) -> list[str]:
                     continue
                 compiling[which][name] = threads.submit(_ready, lowered, arrays)
     for which, programs in compiling.items():
+        for name in [name for name, x in programs.items() if x.exception()]:
+            print(f"  {k}x{n} {which}: {name} fails, {programs.pop(name).exception()!s:.200}")
         times = _times({name: x.result() for name, x in programs.items()})
         print(f"  {k}x{n} {which}, us:", {name: round(us) for name, us in times.items()})
         chosen.append(min(times, key=times.__getitem__))

@@ -28,7 +28,7 @@ def differentiated(product: Callable[..., jax.Array]) -> dict[str, Pass]:
 
 
 def with_tokamax() -> dict[str, Pass] | None:
-    """With its default settings. It needs JAX 0.12."""
+    """With its default settings."""
     if not importlib.util.find_spec("tokamax"):
         return None
     return differentiated(importlib.import_module("tokamax").ragged_dot)

@@ -51,6 +51,8 @@ def in_jax(model: str, job: Job, curve_steps: int, peers: list[list[str]]) -> di
     for name, program in found.programs.items():
         if ".remat" in program.as_text():
             print(f"To fit, XLA repeats work in {name}. For a fair race, give fewer --layers.")
+    times = found.milliseconds()
+    print(f"{model} is timed. Its loss curves follow.", file=sys.stderr)
     return {
         name: {
             "ms": ms,
@@ -58,7 +60,7 @@ def in_jax(model: str, job: Job, curve_steps: int, peers: list[list[str]]) -> di
             "compile": found.compile_seconds[name],
             "losses": found.losses(name, text(curve_steps, job.batch)),
         }
-        for name, ms in found.milliseconds().items()
+        for name, ms in times.items()
     }
 
 
