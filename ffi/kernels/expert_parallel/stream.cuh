@@ -53,7 +53,7 @@ class Stream : public jax_ext::detail::ReceiveBuffers {
     if (announces) await_packets(packets);
 #pragma unroll 1
     while (!announces) {
-      unsigned job;
+      unsigned job = 0;
       if (threadIdx.x % 32 == 0) job = atomicAdd(&next_job, 1);
       if ((job = __shfl_sync(~0u, job, 0)) >= jobs) break;
       receive(job);

@@ -40,12 +40,11 @@ def with_kernel(*operands: jax.Array, params: NormParams) -> Results:
     return [y[:, :width].reshape(*x.shape[:-1], -1) for y in found]
 
 
-def _constants(
-    x: Buffer, weight: Buffer, sums: Buffer, adds: bool, least: int = 1
-) -> dict[str, Any]:
+def _constants(x: Buffer, weight: Buffer, sums: Buffer, adds: bool) -> dict[str, Any]:
     """Two pieces a thread keep enough loads in flight, and leave it few registers to hold."""
     pieces = weight.size // PIECE_COLUMNS
-    lanes = min(max(ceil_div(pieces, 2), least), _MOST_LANES)
+    # Half a warp can then find the scale of a block, and quantising keeps the order of the sums.
+    lanes = min(max(ceil_div(pieces, 2), min(pieces, 16)), _MOST_LANES)
     lanes = 32 * ceil_div(lanes, 32) if lanes > 32 else 1 << (lanes - 1).bit_length()
     sides = {"PIECES": pieces, "LANES": lanes, "THREADS": lanes * max(256 // lanes, 1)}
     return sides | {"T": x.dtype, "Weight": weight.dtype, "Sum": sums.dtype, "ADDS": adds}
@@ -57,8 +56,7 @@ def _forward(
 ) -> Launch:
     normed, *sums = (Buffer(x.shape, y.dtype) for y in (x, *residual))
     pair = new_scaled(x.shape) if params.fp8 else (None, None)
-    # Half a warp finds a block's scale.
-    constants = _constants(x, weight, [*sums, x][0], bool(sums), 16 if params.fp8 else 1)
+    constants = _constants(x, weight, [*sums, x][0], bool(sums))
     arrays = [*residual, None][0], normed if params.has_floats else None, [*sums, None][0], *pair
     return Builtin(
         method=f"{constants['LANES']} threads a row{', quantising' * bool(params.fp8)}",

@@ -1,5 +1,8 @@
 """Lets a norm quantise its rows for the fp8 layers that take them. No bit changes."""
 
+from typing import Any
+
+from jax import export
 from jax.extend.core import JaxprEqn, Var
 
 from jax_ext._base import compat
@@ -16,18 +19,20 @@ def kind_of(equation: JaxprEqn) -> str | None:
         return None
     if equation.params["batches"] or not compat.is_plain(equation):
         return None
-    params, types = equation.params["params"], [x.aval for x in equation.invars]
+    params = equation.params["params"]
+    types: list[Any] = [x.aval for x in equation.invars]
     if equation.primitive is quantize_p:
         return None if params.operands[0].is_matrix else "quantizer"
-    is_ready = not (params.is_backward or params.fp8 or why_unsupported(*types, params=params))
-    return "norm" if is_ready and types[1].size % BLOCK == 0 else None
+    if params.is_backward or params.fp8 or export.is_symbolic_dim(width := types[1].size):
+        return None
+    return None if width % BLOCK or why_unsupported(*types, params=params) else "norm"
 
 
 def with_quantizing_norms(program: Program) -> Program | None:
     equations, names, norms = list[JaxprEqn](), dict[Var, Var](), dict[Var, int]()
     for written in program[0]:
         equation, kind = written.replace(invars=renamed(written.invars, names)), kind_of(written)
-        source = next(iter(equation.invars), None)
+        source: Any = next(iter(equation.invars), None)
         at = norms.get(source) if isinstance(source, Var) else None
         if at is not None and equation.primitive.name == "name":
             names[equation.outvars[0]] = source

@@ -50,7 +50,7 @@ def seeded(shape, dtype=BF16):
     ("shape", "dtype", "options"),
     [
         ((3, 70, 4096), BF16, {}),
-        ((301, 128), BF16, {"powers": (True,), "uses_floats": True}),
+        ((301, 128), np.float32, {"powers": (True,), "uses_floats": True}),
         ((40, 1152), jnp.float16, {"powers": (False, True, False)}),
         ((9, 384), np.float32, {}),
         ((9, 200), BF16, {}),
@@ -83,3 +83,10 @@ def test_sharded(mesh_platform, kind):
     mesh, operands = grid(kind, mesh_platform), seeded((4, 256, 256))
     given = [sharded(mesh, *pair) for pair in zip(operands, [P("x", "y"), P(), P()], strict=True)]
     assert_near(*(jax.jit(run)(*given) for run in both()), 0.01)
+
+
+def test_a_symbolic_width():
+    (width,) = jax.export.symbolic_shape("width")
+    types = (jax.ShapeDtypeStruct(shape, BF16) for shape in [(9, width), (width,)])
+    exported, operands = jax.export.export(jax.jit(jax_ext.rms_norm))(*types), seeded((9, 256))[:2]
+    assert_near(exported.call(*operands), jax_ext.rms_norm(*operands), 0.01)
