@@ -51,8 +51,9 @@ LAYERS = {
 LAYER_TOKENS = 4096
 SKEWS = {"uniform": 0.0, "skewed": 1.0}  # The deviation of the experts' log popularity.
 OVER_LAX, OF_COPY, OVER_UNSPLIT = 2, 0.8, 1.15
-UNROLLED_BYTES = 1 << 25
-COPY_BYTES, ROUNDS, QUEUED_STEPS = 1 << 30, 5, 3
+UNROLLED_BYTES, CHAIN_BYTES = 1 << 25, 1 << 30
+COPY_BYTES, QUEUED_COPIES = 1 << 31, 12
+ROUNDS, QUEUED_STEPS = 5, 3
 KEPT: list[object] = []
 
 
@@ -98,7 +99,9 @@ class Chains:
     def __init__(self, mesh: Mesh, calls: dict[str, Any], operands: Any) -> None:
         # XLA keeps the rows of all unrolled calls. In a loop, short ones would await the host.
         unroll = 16 if operands[0].nbytes <= UNROLLED_BYTES else 1
-        self._lengths = 2 * unroll, 8 * unroll
+        # The longer chain must add far more time than the host's varies.
+        repeats = unroll if unroll > 1 else max(CHAIN_BYTES // operands[0].nbytes, 1)
+        self._lengths = 2 * repeats, 8 * repeats
 
         def chain(call: Callable[..., Any], length: int, *arrays: jax.Array) -> jax.Array:
             def link(_: Any, ids: jax.Array) -> jax.Array:
@@ -210,10 +213,11 @@ def layer_times(mesh: Mesh, tokens: int) -> dict[str, dict[str, float]]:
 
 def on_the_whole_gpu(tokens: int) -> dict[str, Any]:
     mesh = Mesh(jax.devices()[:1], AXIS)
-    operands = normal(mesh, COPY_BYTES // 2), jnp.ones(1, np.int32)
-    times = Chains(mesh, {"copy": lambda x, ids: x * ids.astype(x.dtype)[0]}, operands).times(
-        operands
-    )
+    x = normal(mesh, COPY_BYTES // 2)
+    # By the driver and by a kernel. Which is faster depends on the card.
+    copies = {f.__name__: functools.partial(jax.jit(f), x) for f in (jnp.copy, jnp.negative)}
+    times = {"copy": min(wall_times(copies, QUEUED_COPIES).values())}
+    del x, copies
     return times | (layer_times(mesh, tokens) if tokens else {})
 
 
@@ -235,9 +239,10 @@ def main() -> None:
         os.environ["NCCL_MAX_NCHANNELS"] = str(min(32, 128 // mesh.size))  # As many as fit.
     whole = json.loads(subprocess.check_output([sys.executable, __file__], env=settings))
     gpus = 1 if shares_a_gpu else mesh.size
-    print(f"{mesh.size} ranks on {gpus} GPU(s)")
+    copy_rate = gpus * 2 * COPY_BYTES / whole["copy"]
+    print(f"{mesh.size} ranks on {gpus} GPU(s). A copy moves {copy_rate / 1e6:.2f} TB/s.")
     for name, count in itertools.product(MODELS, TOKENS) if "transfers" in parts else ():
-        transfers(mesh, name, count, gpus * 2 * COPY_BYTES / whole["copy"])
+        transfers(mesh, name, count, copy_rate)
     for name, times in layer_times(mesh, total).items() if "layer" in parts else ():
         split, alone, unsplit = times["split"], times["alone"], whole[name]["alone"] / gpus
         print(
