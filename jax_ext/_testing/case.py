@@ -30,6 +30,7 @@ class Case:
     dtype: DTypeLike = BF16
     limit: int = 1
     tolerance: float = 0
+    magnitudes: Callable[..., Any] | None = None
     variants: Mapping[str, Comparison] = dataclasses.field(default_factory=dict)  # More checks.
     # From the random operands to all of them, where there are also scales or indices.
     complete_checked: Callable[[Any, np.random.Generator], Any] = lambda operands, random: operands
@@ -43,6 +44,7 @@ class Case:
                 lambda random: self.complete_checked(draw(random), random),
                 self.expect,
                 self.tolerance,
+                self.magnitudes,
             )
 
         sized = {label: at(size) for label, size in self.checked.items()}

@@ -58,6 +58,8 @@ class Comparison:
     inputs: Inputs
     expect: Callable[..., Any]  # It gets floats as float32, and its results are rounded.
     tolerance: float = 0
+    # As `expect`, with every term positive. Rounded terms leave their errors where they cancel.
+    magnitudes: Callable[..., Any] | None = None
     symmetric: bool = False
     donate: tuple[int, ...] = ()
     why_not_checked: Callable[[Any], str | None] = lambda results: None
@@ -87,7 +89,8 @@ class Comparison:
                 wide = [
                     np.float32(x) if jnp.issubdtype(x.dtype, np.floating) else x for x in inputs
                 ]
-                compare(got, self.expect(*wide), self.tolerance)
+                magnitudes = self.magnitudes and self.magnitudes(*wide)
+                compare(got, self.expect(*wide), self.tolerance, magnitudes)
 
         return check
 
@@ -115,16 +118,20 @@ def on_ranks(mesh: Mesh, stacked: np.ndarray) -> jax.Array:
     return jax.make_array_from_callback(joined.shape, split(mesh), joined.__getitem__, joined.dtype)
 
 
-def compare(got: Any, want: Any, tolerance: float = 0) -> None:
-    """Checks this process's shards. An error may be `tolerance` of the value and of the mean."""
-    pairs = zip(jax.tree.leaves(got), jax.tree.leaves(want), strict=True)
-    for number, (result, stacked) in enumerate(pairs):
-        joined = np.concatenate(stacked).astype(result.dtype)
+def compare(got: Any, want: Any, tolerance: float = 0, magnitudes: Any = None) -> None:
+    """Checks this process's shards.
+
+    An error may be `tolerance` of the magnitude, by default the value's, and of their mean.
+    """
+    trees = got, want, want if magnitudes is None else magnitudes
+    for number, (result, *stacked) in enumerate(zip(*map(jax.tree.leaves, trees), strict=True)):
+        joined, sizes = (np.concatenate(x).astype(result.dtype) for x in stacked)
         if joined.shape != result.shape:
             raise Wrong(f"result {number} has shape {result.shape}, not {joined.shape}")
         for shard in result.addressable_shards:
             a, b = (np.asarray(x).astype(np.float32) for x in (shard.data, joined[shard.index]))
-            wrong = ~(abs(a - b) <= tolerance * (abs(b) + abs(b).mean()))  # NaN is wrong too.
+            size = abs(np.float32(sizes[shard.index]))
+            wrong = ~(abs(a - b) <= tolerance * (size + size.mean()))  # NaN is wrong too.
             if wrong.any():
                 first = tuple(np.argwhere(wrong)[0].tolist())
                 raise Wrong(

@@ -1,6 +1,7 @@
 """What holds for every operation, by its record in jax_ext/_testing/cases."""
 
 import jax
+import numpy as np
 import pytest
 from jax import P
 from jax.sharding import Mesh
@@ -8,7 +9,7 @@ from support.mesh import line
 
 import jax_ext
 from jax_ext._testing import cases, overlap_checks
-from jax_ext._testing.check import AXIS
+from jax_ext._testing.check import AXIS, Wrong, compare
 
 NAMES = list(cases.for_team(2))
 
@@ -26,6 +27,19 @@ def test_first_check(mesh_platform, name):
     mesh = Mesh(jax.devices(mesh_platform), AXIS)
     first, *_ = cases.for_team(mesh.size)[name].checks(mesh.size)
     first.prepare(mesh)()
+
+
+@pytest.mark.parametrize("name", ["linear_cross_entropy", "moe"])
+def test_gradients_whose_terms_cancel(mesh_platform, name):
+    mesh = Mesh(jax.devices(mesh_platform), AXIS)
+    cases.for_team(mesh.size)[name].variants["gradients"](mesh)()
+
+
+def test_an_error_is_measured_against_its_own_terms():
+    want, magnitudes = np.float32([[[0, 1, 0, 0]], [[30, 1, 1, 0]]])
+    compare(jax.numpy.float32([0.3, 1, 0, 0]), want, 0.01, magnitudes)
+    with pytest.raises(Wrong, match=r"1 of 4 values wrong: at \(2,\)"):
+        compare(jax.numpy.float32([0.3, 1, 0.3, 0]), want, 0.01, magnitudes)
 
 
 @pytest.mark.parametrize("name", NAMES)

@@ -1,5 +1,6 @@
 """`linear_cross_entropy`'s record."""
 
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,7 +14,6 @@ from jax_ext._testing.check import Comparison, Needs, gradients, whole_operands
 
 # Tokens, words and hidden size.
 _CHECKED, _TIMED = (300, 1001, 72), (4096, 49152, 2048)
-_TOLERANCE = 2**-6
 
 
 def plain(x: Any, w: Any, labels: Any) -> jax.Array:
@@ -30,10 +30,10 @@ def _expect(x: np.ndarray, w: np.ndarray, labels: np.ndarray) -> np.ndarray:
     return -np.take_along_axis(_log_shares(x, w), labels[..., None], -1)[..., 0]
 
 
-def _expect_gradients(x: Any, w: Any, labels: Any, g: Any) -> tuple[np.ndarray, ...]:
+def _expect_gradients(x: Any, w: Any, labels: Any, g: Any, factor: Any = np.positive) -> Any:
     is_label = labels[..., None] == np.arange(w.shape[-1])
     of_logits = g[..., None] * (np.exp(_log_shares(x, w)) - is_label)
-    return of_logits @ w.mT, x.mT @ of_logits
+    return factor(of_logits) @ factor(w.mT), factor(x.mT) @ factor(of_logits)
 
 
 def _with_labels(operands: Any, random: np.random.Generator) -> list[np.ndarray]:
@@ -50,7 +50,8 @@ def cases(ranks: int) -> Iterator[Case]:
         gradients(jax_ext.linear_cross_entropy),
         lambda random: _with_labels(draw(random), random),
         _expect_gradients,
-        2 * _TOLERANCE,
+        tolerance=2**-6,  # Both factors of a term, the result and NumPy's are rounded to bf16.
+        magnitudes=functools.partial(_expect_gradients, factor=abs),
     )
     yield Case(
         "linear_cross_entropy",

@@ -14,7 +14,7 @@ from jax_ext._testing.case import Case, Size
 from jax_ext._testing.cases.gated_matmul import plain_gated
 from jax_ext._testing.check import Comparison, Needs, gradients, whole_operands
 
-_TOLERANCE = 2**-5
+_TOLERANCE = 2**-7
 # Tokens, hidden size, width, experts and choices.
 _CHECKED, _TIMED = (300, 136, 72, 4, 2), (4096, 2048, 768, 16, 4)
 
@@ -49,24 +49,26 @@ def _through_all(*operands: np.ndarray) -> tuple[np.ndarray, ...]:
     return x[:, None] @ w_gate, x[:, None] @ w_up, shares, is_chosen
 
 
-def _expect(*operands: np.ndarray) -> np.ndarray:
+def _expect(*operands: np.ndarray, factor: Any = np.positive) -> np.ndarray:
     gate, up, shares, _ = _through_all(*operands)
-    return (shares * (gate * (1 + np.tanh(gate / 2)) / 2 * up @ operands[4])).sum(1)
+    hidden = gate * (1 + np.tanh(gate / 2)) / 2 * up
+    return (factor(shares * hidden) @ factor(operands[4])).sum(1)
 
 
-def _expect_relu_gradients(*operands: np.ndarray) -> tuple[np.ndarray, ...]:
+def _expect_relu_gradients(*operands: np.ndarray, factor: Any = np.positive) -> Any:
     (x, _, w_gate, w_up, w_down, _, g), (gate, up, shares, is_chosen) = (
         operands,
         _through_all(*operands[:6]),
     )
     hidden, unweighted = gate.clip(0) * up, g[:, None] @ w_down.mT
     d_gate, d_up = shares * unweighted * up * (gate > 0), shares * unweighted * gate.clip(0)
+    x, w_gate, w_up, g, d_gate, d_up = map(factor, (x, w_gate, w_up, g, d_gate, d_up))
     return (
         (d_gate @ w_gate.mT + d_up @ w_up.mT).sum(1),
-        (is_chosen * (unweighted * hidden).sum(-1, keepdims=True)).sum(1),
+        (is_chosen * factor(unweighted * hidden).sum(-1, keepdims=True)).sum(1),
         x[:, None].mT @ d_gate,
         x[:, None].mT @ d_up,
-        (shares * hidden).mT @ g[:, None],
+        factor(shares * hidden).mT @ g[:, None],
     )
 
 
@@ -77,6 +79,7 @@ def cases(ranks: int) -> Iterator[Case]:
         lambda random: _with_ids(draw(random), random),
         _expect_relu_gradients,
         _TOLERANCE,
+        functools.partial(_expect_relu_gradients, factor=abs),
     )
     route = Comparison(
         lambda logits: moe.route(logits, 8).expert_ids,
@@ -96,6 +99,7 @@ def cases(ranks: int) -> Iterator[Case]:
         timed_gradients=[_TIMED],
         flops=lambda tokens, hidden, width, _, k: 6 * tokens * hidden * width * k,
         tolerance=_TOLERANCE,
+        magnitudes=functools.partial(_expect, factor=abs),
         variants={"gradients": backward, "route": route},
         complete_checked=_with_ids,
         complete_timed=lambda arrays, key: [
