@@ -105,7 +105,9 @@ def any_rule(rule, reference):
         outputs = jax.tree.map(lambda x: Buffer(x.shape, x.dtype), shapes)
         return Launch(args=jax.tree.leaves(outputs), outputs=outputs, grid=1, block=1)
 
-    return jax_ext.kernel("", name="k", reference=reference, sharding=rule)(describe)
+    # Source that does not compile would be tried anew for every way to split the operands.
+    source = "__global__ void k() {}"
+    return jax_ext.kernel(source, name="k", reference=reference, sharding=rule)(describe)
 
 
 def grouped_heads(q, k):
