@@ -100,12 +100,16 @@ class Comparison:
         def stacked(calls: Sequence[Any]) -> Any:
             return jax.tree.map(lambda *arrays: np.stack(arrays, 1), *calls)
 
+        def for_each_call(expect: Callable[..., Any]) -> Callable[..., Any]:
+            return lambda *xs: stacked([expect(*(x[:, at] for x in xs)) for at in calls])
+
         calls = range(_CALLS_IN_A_RUN)
         return dataclasses.replace(
             self,
             function=lambda *xs: lax.map(lambda call: self.function(*call), xs),
             inputs=lambda random: stacked([self.inputs(random) for _ in calls]),
-            expect=lambda *xs: stacked([self.expect(*(x[:, at] for x in xs)) for at in calls]),
+            expect=for_each_call(self.expect),
+            magnitudes=self.magnitudes and for_each_call(self.magnitudes),
         )
 
 

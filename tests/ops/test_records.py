@@ -35,6 +35,10 @@ def test_gradients_whose_terms_cancel(mesh_platform, name):
     cases.for_team(mesh.size)[name].variants["gradients"](mesh)()
 
 
+def test_calls_back_to_back_keep_their_own_magnitudes():
+    cases.for_team(1)["linear_cross_entropy"].variants["gradients"].back_to_back()(line(1))()
+
+
 def test_an_error_is_measured_against_its_own_terms():
     want, magnitudes = np.float32([[[0, 1, 0, 0]], [[30, 1, 1, 0]]])
     compare(jax.numpy.float32([0.3, 1, 0, 0]), want, 0.01, magnitudes)
