@@ -21,6 +21,8 @@ from jax_ext._dispatch.sharding import auto
 
 X, W = small_operands((16, 8, 64), 64, dtype=np.float32)
 KINDS = pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=lambda x: x.name)
+# Source that does not compile would be tried anew for every way to split the operands.
+STAND_IN = "__global__ void k() {}"
 
 
 @pytest.fixture(autouse=True)
@@ -105,9 +107,7 @@ def any_rule(rule, reference):
         outputs = jax.tree.map(lambda x: Buffer(x.shape, x.dtype), shapes)
         return Launch(args=jax.tree.leaves(outputs), outputs=outputs, grid=1, block=1)
 
-    # Source that does not compile would be tried anew for every way to split the operands.
-    source = "__global__ void k() {}"
-    return jax_ext.kernel(source, name="k", reference=reference, sharding=rule)(describe)
+    return jax_ext.kernel(STAND_IN, name="k", reference=reference, sharding=rule)(describe)
 
 
 def grouped_heads(q, k):
@@ -155,7 +155,9 @@ def test_any_shardings_give_the_result(rule, shapes, reference, seed, kind):
 
 @KINDS
 def test_an_in_outs_first_value_counts_once(kind):
-    @jax_ext.kernel("", reference=lambda x, total: total + x.sum(0), sharding="b d, d -> d +b")
+    @jax_ext.kernel(
+        STAND_IN, name="k", reference=lambda x, total: total + x.sum(0), sharding="b d, d -> d +b"
+    )
     def accumulate(x, total):
         return Launch(args=[x, total], outputs=total, grid=1, block=1)
 
