@@ -35,8 +35,14 @@ include_directories("${CMAKE_SOURCE_DIR}")
 # NCCL's come first, as a toolkit may hold another nccl.h.
 include_directories(SYSTEM "${NCCL_INCLUDE_DIR}" "${CUDA_INCLUDE_DIR}")
 
-file(GLOB_RECURSE SOURCES CONFIGURE_DEPENDS ffi/core/*.cc ffi/runtime/*.cc ffi/handlers/*.cc ffi/bindings/*.cc)
+# Parsing headers takes half of the build, so each folder is one unit. Its local names must differ.
+foreach(folder core runtime handlers bindings)
+  file(GLOB_RECURSE in_folder CONFIGURE_DEPENDS ffi/${folder}/*.cc)
+  set_source_files_properties(${in_folder} PROPERTIES UNITY_GROUP ${folder})
+  list(APPEND SOURCES ${in_folder})
+endforeach()
 nanobind_add_module(_native STABLE_ABI NOMINSIZE ${SOURCES})
+set_target_properties(_native PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
 target_include_directories(_native SYSTEM PRIVATE "${XLA_INCLUDE_DIR}")
 target_compile_options(_native PRIVATE -Wall -Wextra)
 target_link_libraries(_native PRIVATE ${CMAKE_DL_LIBS} rt)

@@ -5,29 +5,29 @@ namespace jax_ext {
 namespace {
 
 // Loading is done before anything runs: a load while a peer's kernel spins can deadlock.
-void Prepare(const Call& call, int32_t ordinal) {
+void PrepareLaunch(const Call& call, int32_t ordinal) {
   const KernelCall& kernel = call.site.kernel;
   Device& device = call.site.runtime->GetDevice(ordinal);
   const LoadedKernel& loaded = kernel.Load(device);
   if (kernel.shape.cooperative) device.CheckAllBlocksResident(loaded, kernel.shape);
 }
 
-void Execute(const Call& call, int32_t ordinal, CUstream stream) {
+void ExecuteLaunch(const Call& call, int32_t ordinal, CUstream stream) {
   Device& device = call.site.runtime->GetDevice(ordinal);
   Device::Scope scope(device);
   call.site.kernel.Launch(device, call.Addresses(), stream, nullptr);
 }
 
-void PrepareStart(const Call& call, int32_t ordinal) {
+void PrepareLaunchStart(const Call& call, int32_t ordinal) {
   call.site.runtime->GetDevice(ordinal).side_stream();
-  Prepare(call, ordinal);
+  PrepareLaunch(call, ordinal);
 }
 
-void Start(const Call& call, int32_t ordinal, CUstream stream) {
+void StartLaunch(const Call& call, int32_t ordinal, CUstream stream) {
   Device& device = call.site.runtime->GetDevice(ordinal);
   Device::Scope scope(device);
   device.side_stream().Start(stream, call.Addresses(),
-                             [&](CUstream side) { Execute(call, ordinal, side); });
+                             [&](CUstream side) { ExecuteLaunch(call, ordinal, side); });
 }
 
 // The start's call keeps the runtime alive.
@@ -72,10 +72,10 @@ ffi::ErrorOr<std::unique_ptr<EndOfRun>> InitializeDone(ffi::RemainingArgs, ffi::
   return ffi::Unexpected(KernelError(attributes, error));
 }
 
-constexpr auto kPrepareStart = Handle<PrepareStart, int32_t>;
-constexpr auto kStart = Handle<Start, int32_t, CUstream>;
-constexpr auto kPrepare = Handle<Prepare, int32_t>;
-constexpr auto kExecute = Handle<Execute, int32_t, CUstream>;
+constexpr auto kPrepareLaunchStart = Handle<PrepareLaunchStart, int32_t>;
+constexpr auto kStartLaunch = Handle<StartLaunch, int32_t, CUstream>;
+constexpr auto kPrepareLaunch = Handle<PrepareLaunch, int32_t>;
+constexpr auto kExecuteLaunch = Handle<ExecuteLaunch, int32_t, CUstream>;
 
 }  // namespace
 
@@ -84,22 +84,22 @@ StateType EndOfRunType() { return {&EndOfRun::id, &end_of_run_info}; }
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(JaxExtInstantiate, Instantiate<GpuState>, BindArguments());
 
-XLA_FFI_DEFINE_HANDLER_SYMBOL(JaxExtLaunchPrepare, kPrepare,
+XLA_FFI_DEFINE_HANDLER_SYMBOL(JaxExtLaunchPrepare, kPrepareLaunch,
                               BindCall<ffi::ExecutionStage::kPrepare>().Ctx<ffi::DeviceOrdinal>(),
                               {ffi::Traits::kCmdBufferCompatible});
 
 // Tensor maps are passed by value, so a captured launch depends only on its buffers' addresses,
 // and XLA captures again when those change.
-XLA_FFI_DEFINE_HANDLER_SYMBOL(JaxExtLaunchExecute, kExecute,
+XLA_FFI_DEFINE_HANDLER_SYMBOL(JaxExtLaunchExecute, kExecuteLaunch,
                               BindCall<ffi::ExecutionStage::kExecute>()
                                   .Ctx<ffi::DeviceOrdinal>()
                                   .Ctx<ffi::PlatformStream<CUstream>>(),
                               {ffi::Traits::kCmdBufferCompatible});
 
 // A graph cannot end with work on another stream, so these stay out of command buffers.
-XLA_FFI_DEFINE_HANDLER_SYMBOL(JaxExtLaunchPrepareStart, kPrepareStart,
+XLA_FFI_DEFINE_HANDLER_SYMBOL(JaxExtLaunchPrepareStart, kPrepareLaunchStart,
                               BindCall<ffi::ExecutionStage::kPrepare>().Ctx<ffi::DeviceOrdinal>());
-XLA_FFI_DEFINE_HANDLER_SYMBOL(JaxExtLaunchStart, kStart,
+XLA_FFI_DEFINE_HANDLER_SYMBOL(JaxExtLaunchStart, kStartLaunch,
                               BindCall<ffi::ExecutionStage::kExecute>()
                                   .Ctx<ffi::DeviceOrdinal>()
                                   .Ctx<ffi::PlatformStream<CUstream>>());

@@ -37,7 +37,7 @@ void EncodeReadably(const TensorMapFields& fields, void* address, void* descript
 }
 
 // The last result gets one row a parameter, padded with zeros.
-void Execute(const Call& call) {
+void Pack(const Call& call) {
   PackedParameters parameters(call.site.kernel.parameters, call.Addresses(), EncodeReadably,
                               nullptr);
   auto rows = call.results.get<ffi::BufferR2<ffi::U8>>(call.results.size() - 1);
@@ -53,13 +53,13 @@ void Execute(const Call& call) {
 
 using CpuState = State<struct Cpu>;
 
-auto Bind() { return BindCall<ffi::ExecutionStage::kExecute, CpuState>(); }
+auto BindPack() { return BindCall<ffi::ExecutionStage::kExecute, CpuState>(); }
 
 }  // namespace
 
 StateType PackStateType() { return {&CpuState::id, &CpuState::info}; }
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(JaxExtPackInstantiate, Instantiate<CpuState>, BindArguments());
-XLA_FFI_DEFINE_HANDLER_SYMBOL(JaxExtPackExecute, Handle<Execute>, Bind());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(JaxExtPackExecute, Handle<Pack>, BindPack());
 
 }  // namespace jax_ext

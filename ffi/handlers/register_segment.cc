@@ -15,13 +15,13 @@ ffi::Error WithGroup(ffi::Dictionary attributes, auto body) try {
   return ffi::Error::Internal(Concat("jax_ext.symmetric: ", error.what()));
 }
 
-ffi::Error Prepare(ffi::AnyBuffer, ffi::RemainingRets, ffi::Dictionary attributes,
-                   Communicators xla) {
+ffi::Error RequestGroup(ffi::AnyBuffer, ffi::RemainingRets, ffi::Dictionary attributes,
+                        Communicators xla) {
   return WithGroup(attributes, [&](ReplicaGroups group) { xla.Request(group); });
 }
 
-ffi::Error Execute(ffi::AnyBuffer operand, ffi::RemainingRets, ffi::Dictionary attributes,
-                   Communicators xla, int32_t ordinal, CUstream stream) {
+ffi::Error Register(ffi::AnyBuffer operand, ffi::RemainingRets, ffi::Dictionary attributes,
+                    Communicators xla, int32_t ordinal, CUstream stream) {
   return WithGroup(attributes, [&](ReplicaGroups group) {
     Runtime::Token runtime = Runtime::Acquire();
     Device& device = runtime->GetDevice(ordinal);
@@ -31,7 +31,7 @@ ffi::Error Execute(ffi::AnyBuffer operand, ffi::RemainingRets, ffi::Dictionary a
 }
 
 template <ffi::ExecutionStage kStage>
-auto Bind() {
+auto BindSegment() {
   return ffi::Ffi::Bind<kStage>()
       .template Arg<ffi::AnyBuffer>()
       .RemainingRets()
@@ -41,10 +41,10 @@ auto Bind() {
 
 }  // namespace
 
-XLA_FFI_DEFINE_HANDLER_SYMBOL(JaxExtRegisterPrepare, Prepare,
-                              Bind<ffi::ExecutionStage::kPrepare>());
-XLA_FFI_DEFINE_HANDLER_SYMBOL(JaxExtRegisterExecute, Execute,
-                              Bind<ffi::ExecutionStage::kExecute>()
+XLA_FFI_DEFINE_HANDLER_SYMBOL(JaxExtRegisterPrepare, RequestGroup,
+                              BindSegment<ffi::ExecutionStage::kPrepare>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(JaxExtRegisterExecute, Register,
+                              BindSegment<ffi::ExecutionStage::kExecute>()
                                   .Ctx<ffi::DeviceOrdinal>()
                                   .Ctx<ffi::PlatformStream<CUstream>>());
 
